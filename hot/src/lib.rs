@@ -1,0 +1,1 @@
+//! Internal to tierlog: record batches and the log on local disk

@@ -1,0 +1,1 @@
+//! Internal to tierlog: the running service without sockets

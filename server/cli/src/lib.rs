@@ -1,0 +1,1 @@
+//! Internal to tierlog: the subcommands that talk to a running server

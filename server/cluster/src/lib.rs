@@ -1,0 +1,1 @@
+//! Internal to tierlog: the metadata state machine and its command log

@@ -1,0 +1,1 @@
+//! Internal to tierlog: broker and topic settings

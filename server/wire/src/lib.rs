@@ -1,0 +1,1 @@
+//! Internal to tierlog: Kafka framing, guarded decoding and a small client
