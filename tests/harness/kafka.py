@@ -1,0 +1,184 @@
+"""Apache Kafka as an outside judge: its class path, its tools, and one KRaft node on loopback."""
+
+import base64
+import functools
+import hashlib
+import os
+import socket
+import struct
+import subprocess
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+_ROOT = Path(__file__).resolve().parents[2]
+_POM = _ROOT / "tests/interop/java/pom.xml"
+_BUILD_CLASS_PATH = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:build-classpath"
+
+# The classes behind the scripts of the same names in Kafka's bin/.
+_TOOLS = {
+    "kafka-configs": "org.apache.kafka.tools.ConfigCommand",
+    "kafka-delete-records": "org.apache.kafka.tools.DeleteRecordsCommand",
+    "kafka-dump-log": "org.apache.kafka.tools.DumpLogSegments",
+    "kafka-get-offsets": "org.apache.kafka.tools.GetOffsetShell",
+    "kafka-log-dirs": "org.apache.kafka.tools.LogDirsCommand",
+    "kafka-storage": "kafka.tools.StorageTool",
+    "kafka-topics": "org.apache.kafka.tools.TopicCommand",
+}
+
+# A JVM that lives for seconds spends most of its CPU on optimising and on GC threads.
+SHORT_LIVED_JVM = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")
+
+# The heap and collector that Kafka's own start script chooses.
+STOCK_BROKER_JVM = (
+    "-Xms1g",
+    "-Xmx1g",
+    "-XX:+UseG1GC",
+    "-XX:MaxGCPauseMillis=20",
+    "-XX:InitiatingHeapOccupancyPercent=35",
+    "-XX:+ExplicitGCInvokesConcurrent",
+    "-XX:MaxInlineLevel=15",
+)
+
+
+@functools.cache
+def class_path() -> str:
+    """Kafka's jars. Maven runs only when the pom has changed or a jar has gone."""
+    pom_digest = hashlib.sha256(_POM.read_bytes()).hexdigest()[:12]
+    cache = _ROOT / "target/kafka" / f"class-path-{pom_digest}"
+    if not cache.exists() or not all(map(os.path.exists, cache.read_text().split(os.pathsep))):
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        draft = cache.with_suffix(f".{os.getpid()}")
+        output = f"-Dmdep.outputFile={draft}"
+        subprocess.run(["mvn", "-B", "-q", "-f", _POM, _BUILD_CLASS_PATH, output], check=True)
+        draft.replace(cache)
+    return cache.read_text()
+
+
+def version() -> str:
+    """The Kafka release on the class path."""
+    jars = (Path(jar).stem for jar in class_path().split(os.pathsep))
+    return next(jar for jar in jars if jar.startswith("kafka_2")).partition("-")[2]
+
+
+def run_tool(
+    name: str, *arguments: str | Path, check: bool = True, timeout: float = 120
+) -> subprocess.CompletedProcess[str]:
+    """Runs a stock tool, such as `kafka-topics`, and captures what it prints."""
+    command = ["java", *SHORT_LIVED_JVM, "-cp", class_path(), _TOOLS[name], *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
+    if check and done.returncode != 0:
+        raise RuntimeError(f"{name} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return done
+
+
+def serves_metadata(address: str) -> bool:
+    """Whether the broker answers a Metadata request and names at least one live broker."""
+    host, _, port = address.rpartition(":")
+    # Metadata v1, correlation id 0, no client id, no topics.
+    request = struct.pack(">hhihi", 3, 1, 0, -1, 0)
+    try:
+        with socket.create_connection((host, int(port)), timeout=5) as connection:
+            connection.sendall(struct.pack(">i", len(request)) + request)
+            with connection.makefile("rb") as replies:
+                head = replies.read(12)
+    except OSError:
+        return False
+    return len(head) == 12 and int.from_bytes(head[8:], "big") > 0
+
+
+def _free_addresses() -> tuple[str, str]:
+    with socket.socket() as first, socket.socket() as second:
+        first.bind(("127.0.0.1", 0))
+        second.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{first.getsockname()[1]}", f"127.0.0.1:{second.getsockname()[1]}"
+
+
+class Kafka:
+    """A single node that is both broker and controller, with all its files under `directory`.
+
+    Entering it as a context manager starts it, and leaving kills it. A stopped node can be
+    started again, on the same address and data.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        settings: Mapping[str, object] | None = None,
+        jvm_options: Sequence[str] = (*SHORT_LIVED_JVM, "-Xmx512m"),
+        log_level: str = "WARN",
+    ) -> None:
+        self.address, controller = _free_addresses()
+        self.data_dir = directory / "data"
+        self.log_file = directory / "kafka.log"
+        self.seconds_to_ready = 0.0
+        self._properties = directory / "server.properties"
+        self._jvm_options = (*jvm_options, f"-Dlog4j2.level={log_level}")
+        self._process: subprocess.Popen[bytes] | None = None
+        self.settings: dict[str, object] = {
+            "process.roles": "broker,controller",
+            "node.id": 1,
+            "listeners": f"PLAINTEXT://{self.address},CONTROLLER://{controller}",
+            "advertised.listeners": f"PLAINTEXT://{self.address}",
+            "controller.listener.names": "CONTROLLER",
+            "controller.quorum.voters": f"1@{controller}",
+            "log.dirs": self.data_dir,
+            "offsets.topic.num.partitions": 4,
+            "offsets.topic.replication.factor": 1,
+            "transaction.state.log.replication.factor": 1,
+            "transaction.state.log.min.isr": 1,
+            **(settings or {}),
+        }
+
+    @property
+    def pid(self) -> int:
+        """The id of the running JVM."""
+        if self._process is None:
+            raise RuntimeError("Kafka is not running")
+        return self._process.pid
+
+    def start(self, timeout: float = 120) -> None:
+        """Formats the data directory if it is new, and returns once clients are served."""
+        self.data_dir.mkdir(parents=True, exist_ok=True)
+        self._properties.write_text("".join(f"{k}={v}\n" for k, v in self.settings.items()))
+        if not (self.data_dir / "meta.properties").exists():
+            cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+            run_tool("kafka-storage", "format", f"--cluster-id={cluster_id}", "-c", self._properties)
+
+        command = ["java", *self._jvm_options, "-cp", class_path(), "kafka.Kafka"]
+        began = time.monotonic()
+        with self.log_file.open("ab") as log:
+            self._process = subprocess.Popen(
+                [*command, self._properties], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        while not serves_metadata(self.address):
+            if self._process.poll() is not None or time.monotonic() - began > timeout:
+                self.kill()
+                raise RuntimeError(f"Kafka did not start:\n{self.log_file.read_text()[-4000:]}")
+            time.sleep(0.02)
+        self.seconds_to_ready = time.monotonic() - began
+
+    def stop(self, timeout: float = 60) -> None:
+        """Stops cleanly, which also trims the active segments' index files."""
+        if self._process is not None:
+            self._process.terminate()
+            try:
+                self._process.wait(timeout)
+            finally:
+                self.kill()
+
+    def kill(self) -> None:
+        """Ends the node as `kill -9` does."""
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.kill()
