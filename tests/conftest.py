@@ -1,0 +1,57 @@
+"""Fixtures for every suite."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness.minio import Bucket, Minio
+from harness.proxy import FaultProxy
+from harness.server import Tierlog
+
+# Background work that Kafka's defaults space minutes apart.
+BRISK = {"remote.log.manager.task.interval.ms": 50, "log.retention.check.interval.ms": 100}
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Minio]:
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(minio: Minio) -> Bucket:
+    return minio.bucket()
+
+
+@pytest.fixture
+def proxy(minio: Minio) -> Iterator[FaultProxy]:
+    with FaultProxy(minio.endpoint) as running:
+        yield running
+
+
+@pytest.fixture
+def new_server(tmp_path: Path, bucket: Bucket) -> Iterator[Callable[..., Tierlog]]:
+    """Makes servers, not yet started, on the test's bucket. Takes `Tierlog`'s options."""
+    servers: list[Tierlog] = []
+
+    def make(settings: Mapping[str, object] | None = None, **options: Any) -> Tierlog:
+        options.setdefault("bucket", bucket)
+        directory = tmp_path / f"server-{len(servers)}"
+        servers.append(Tierlog(directory, settings={**BRISK, **(settings or {})}, **options))
+        return servers[-1]
+
+    yield make
+    for server in servers:
+        server.close()
+    for server in servers:
+        logs = server.all_logs()
+        print(f"--- log of {server.directory}\n{logs[-6000:]}")  # Shown when the test fails.
+        assert "panicked" not in logs
+
+
+@pytest.fixture
+def server(new_server: Callable[..., Tierlog]) -> Tierlog:
+    """A running server with an empty bucket of its own."""
+    return new_server().start()

@@ -1,0 +1,79 @@
+# shellcheck shell=bash
+# Sourced by tests/run and tests/bench. Each function installs under target/, once.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+tools=$root/target/tools
+venv=$root/target/venv
+
+export AWS_EC2_METADATA_DISABLED=true
+export PYTHONPATH=$root/tests PYTHONPYCACHEPREFIX=$root/target/pycache
+export PATH=$venv/bin:$PATH:$tools/bin
+
+has() { command -v "$1" >/dev/null; }
+
+die() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+# The Python packages of tests/requirements.txt, in target/venv.
+need_python() {
+    cmp -s "$root/tests/requirements.txt" "$venv/requirements.txt" && return
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+        die "the tests need Python 3.11 or newer as python3"
+    echo "Installing Python packages into target/venv" >&2
+    [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check -r "$root/tests/requirements.txt"
+    cp "$root/tests/requirements.txt" "$venv/requirements.txt"
+}
+
+need_minio() {
+    "$root/infra/s3-server" find >/dev/null
+}
+
+# The release build, unless TIERLOG_TEST_BINARY names another.
+need_binary() {
+    [[ -n ${TIERLOG_TEST_BINARY:-} ]] && return
+    (cd "$root" && cargo build --release --locked --package tierlog)
+    export TIERLOG_TEST_BINARY=${CARGO_TARGET_DIR:-$root/target}/release/tierlog
+}
+
+# A program whose package has the same name, such as kcat or strace.
+need_program() {
+    has "$1" && return
+    echo "Installing $1 into target/tools" >&2
+    mkdir -p "$tools/bin"
+    unpack_from_apt "$1" || install_from_conda "$1" ||
+        die "$1 is missing and could not be fetched: install it with your package manager"
+}
+
+# Unpacks a package and the libraries that the system lacks. Needs no root, and changes no system file.
+unpack_from_apt() {
+    has apt-get || return
+    local prefix=$tools/$1 package
+    local apt=(apt-get -qq -o "Dir::State::Lists=$prefix/apt/lists" -o "Dir::Cache=$prefix/apt"
+        -o Debug::NoLocking=true -o "APT::Sandbox::User=$(id -un)")
+    mkdir -p "$prefix/apt/lists/partial" "$prefix/apt/archives/partial"
+    # The system's hooks would clean the system's cache.
+    printf '#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n' >"$prefix/apt/config"
+    "${apt[@]}" -c "$prefix/apt/config" update || return
+    "${apt[@]}" install --yes --download-only --reinstall --no-install-recommends "$1" || return
+    for package in "$prefix"/apt/archives/*.deb; do
+        dpkg-deb --extract "$package" "$prefix" || return
+    done
+    rm -r "$prefix/apt"
+    local libraries
+    libraries=$prefix/usr/lib/$(uname -m)-linux-gnu
+    printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "$libraries" "$prefix/usr/bin/$1" >"$tools/bin/$1"
+    chmod +x "$tools/bin/$1"
+}
+
+install_from_conda() {
+    local conda
+    for conda in micromamba mamba conda; do
+        has "$conda" || continue
+        "$conda" create --yes --quiet --prefix "$tools/conda-$1" --override-channels --channel conda-forge "$1" &&
+            ln -sf "$tools/conda-$1/bin/$1" "$tools/bin/$1" && return
+    done
+    return 1
+}
