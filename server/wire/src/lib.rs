@@ -1,1 +1,22 @@
-//! Internal to tierlog: Kafka framing, guarded decoding and a small client
+//! Internal to tierlog: Kafka framing, guarded decoding and a small client.
+//!
+//! `kafka-protocol` supplies the message types. Its decoders trust the counts that they read, so bytes from a socket
+//! reach them only through [`decode_request`] or the [`client`], which check every count first.
+
+mod apis;
+pub mod client;
+mod error;
+pub mod fetch;
+mod frame;
+mod requests;
+mod responses;
+mod shape;
+#[cfg(test)]
+mod shape_tests;
+
+pub use apis::{ApiRange, SUPPORTED};
+pub use error::WireError;
+pub use frame::{Header, MAX_REQUEST_ELEMENTS, decode_header, decode_request, encode_response};
+pub use kafka_protocol::{ResponseError, messages, protocol};
+pub use requests::GuardedRequest;
+pub use responses::ClientRequest;

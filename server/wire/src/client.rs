@@ -1,0 +1,286 @@
+//! One connection to a Kafka broker, with typed requests and pipelining.
+//!
+//! Responses arrive in the order of their requests, so [`Pending`]s are redeemed in the order they were issued. The
+//! peer is not trusted: frames are limited in size and guarded like requests. After an error, drop the connection.
+
+use std::io;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes, BytesMut};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::frame::{append_frame, decode_guarded, skip_header_tags};
+use crate::messages::api_versions_response::ApiVersion;
+use crate::messages::{ApiKey, ApiVersionsRequest, RequestHeader};
+use crate::protocol::{Encodable, HeaderVersion, StrBytes};
+use crate::{ClientRequest, WireError};
+
+/// The largest response frame. A fetch can return one batch as large as the largest request, 100 MiB by default.
+pub const MAX_RESPONSE_BYTES: usize = 256 << 20;
+/// The most array elements in one response: the metadata of several hundred thousand partitions.
+pub const MAX_RESPONSE_ELEMENTS: usize = 4_000_000;
+/// No list of API versions comes near this, and the first bytes of other protocols, read as a length, exceed it.
+const MAX_GREETING_BYTES: usize = 64 << 10;
+/// How far the read buffer may grow ahead of the bytes that have really arrived.
+const MAX_READ_AHEAD_BYTES: usize = 16 << 20;
+
+#[derive(Debug, Clone)]
+pub struct Options {
+    pub client_id: StrBytes,
+    /// Bounds connecting and version negotiation together.
+    pub connect_timeout: Duration,
+    /// Bounds the writing of a request, and then the wait for its response.
+    pub request_timeout: Duration,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("no answer came within {0:?}")]
+    TimedOut(Duration),
+    #[error("the connection was closed")]
+    Closed,
+    #[error("the answer is not in the Kafka protocol")]
+    NotKafka,
+    #[error("the server supports no usable version of {0:?}")]
+    Unsupported(ApiKey),
+    #[error(transparent)]
+    Wire(#[from] WireError),
+}
+
+impl ClientError {
+    /// Whether the same request may succeed on a new connection.
+    pub fn is_retriable(&self) -> bool {
+        matches!(self, Self::Io(_) | Self::TimedOut(_) | Self::Closed)
+    }
+}
+
+/// The claim to the response of a request that was sent.
+#[must_use]
+#[derive(Debug)]
+pub struct Pending<R> {
+    correlation_id: i32,
+    version: i16,
+    request: PhantomData<fn() -> R>,
+}
+
+#[derive(Debug)]
+pub struct Client {
+    stream: TcpStream,
+    options: Options,
+    versions: Vec<ApiVersion>,
+    correlation_id: i32,
+    max_frame_bytes: usize,
+    incoming: BytesMut,
+    outgoing: BytesMut,
+    /// When the response being waited for is overdue. It outlives a cancelled `receive`.
+    deadline: Option<Instant>,
+}
+
+impl Client {
+    /// Connects to `HOST:PORT` and learns which versions the server speaks.
+    pub async fn connect(address: &str, options: Options) -> Result<Self, ClientError> {
+        let limit = options.connect_timeout;
+        timeout(limit, Self::negotiate(address, options)).await.map_err(|_| ClientError::TimedOut(limit))?
+    }
+
+    async fn negotiate(address: &str, options: Options) -> Result<Self, ClientError> {
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let mut client = Self {
+            stream,
+            options,
+            versions: Vec::new(),
+            correlation_id: 0,
+            max_frame_bytes: MAX_GREETING_BYTES,
+            incoming: BytesMut::new(),
+            outgoing: BytesMut::new(),
+            deadline: None,
+        };
+        // Every broker answers version 0.
+        let greeting = client.send_version(&ApiVersionsRequest::default(), 0).await?;
+        client.versions = match client.receive(&greeting).await {
+            Ok(response) if response.error_code == 0 => response.api_keys,
+            Ok(_) => return Err(ClientError::Unsupported(ApiKey::ApiVersions)),
+            Err(ClientError::Wire(_)) => return Err(ClientError::NotKafka),
+            Err(error) => return Err(error),
+        };
+        client.max_frame_bytes = MAX_RESPONSE_BYTES;
+        Ok(client)
+    }
+
+    /// The version in which `R` is sent: the highest that both sides know.
+    pub fn version<R: ClientRequest>(&self) -> Result<i16, ClientError> {
+        self.versions
+            .iter()
+            .find(|api| {
+                api.api_key == R::KEY && api.min_version <= R::VERSIONS.max && api.max_version >= R::VERSIONS.min
+            })
+            .map(|api| api.max_version.min(R::VERSIONS.max))
+            .ok_or(ClientError::Unsupported(R::API))
+    }
+
+    /// Sends a request and waits for its response. No other response may be outstanding.
+    pub async fn call<R: ClientRequest>(&mut self, request: &R) -> Result<R::Response, ClientError> {
+        let pending = self.send(request).await?;
+        self.receive(&pending).await
+    }
+
+    /// Sends a request without waiting for its response.
+    pub async fn send<R: ClientRequest>(&mut self, request: &R) -> Result<Pending<R>, ClientError> {
+        self.send_version(request, self.version::<R>()?).await
+    }
+
+    async fn send_version<R: ClientRequest>(&mut self, request: &R, version: i16) -> Result<Pending<R>, ClientError> {
+        self.correlation_id = self.correlation_id.wrapping_add(1);
+        let header = RequestHeader::default()
+            .with_request_api_key(R::KEY)
+            .with_request_api_version(version)
+            .with_correlation_id(self.correlation_id)
+            .with_client_id(Some(self.options.client_id.clone()));
+        self.outgoing.clear();
+        append_frame(&mut self.outgoing, 0, |out| {
+            header.encode(out, R::header_version(version)).map_err(WireError::unencodable)?;
+            request.encode(out, version).map_err(WireError::unencodable)
+        })?;
+        let limit = self.options.request_timeout;
+        timeout(limit, self.stream.write_all(&self.outgoing)).await.map_err(|_| ClientError::TimedOut(limit))??;
+        Ok(Pending { correlation_id: self.correlation_id, version, request: PhantomData })
+    }
+
+    /// Waits for the response to the oldest outstanding request. Cancelling it loses nothing.
+    pub async fn receive<R: ClientRequest>(&mut self, pending: &Pending<R>) -> Result<R::Response, ClientError> {
+        let limit = self.options.request_timeout;
+        let deadline = *self.deadline.get_or_insert_with(|| Instant::now() + limit);
+        let mut frame = timeout_at(deadline, self.read_frame()).await.map_err(|_| ClientError::TimedOut(limit))??;
+        self.deadline = None;
+        if frame.try_get_i32() != Ok(pending.correlation_id) {
+            return Err(WireError::malformed("it answers another request").into());
+        }
+        if R::Response::header_version(pending.version) >= 1 {
+            skip_header_tags(&mut frame)?;
+        }
+        Ok(decode_guarded(&R::RESPONSE_SHAPE, &mut frame, R::API, pending.version, MAX_RESPONSE_ELEMENTS)?)
+    }
+
+    async fn read_frame(&mut self) -> Result<Bytes, ClientError> {
+        self.fill(4).await?;
+        let length = (&self.incoming[..]).get_u32() as usize;
+        if length > self.max_frame_bytes {
+            let limit = self.max_frame_bytes;
+            return Err(WireError::malformed(format!("it claims {length} bytes, and the limit is {limit}")).into());
+        }
+        self.fill(4 + length).await?;
+        self.incoming.advance(4);
+        Ok(self.incoming.split_to(length).freeze())
+    }
+
+    async fn fill(&mut self, length: usize) -> Result<(), ClientError> {
+        while self.incoming.len() < length {
+            if self.incoming.len() == self.incoming.capacity() {
+                self.incoming.reserve((length - self.incoming.len()).clamp(4096, MAX_READ_AHEAD_BYTES));
+            }
+            if self.stream.read_buf(&mut self.incoming).await? == 0 {
+                return Err(ClientError::Closed);
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+    use crate::messages::{ApiVersionsResponse, FetchRequest, InitProducerIdRequest, InitProducerIdResponse};
+    use crate::{Header, decode_header, decode_request, encode_response};
+
+    fn options(connect_timeout: Duration) -> Options {
+        Options { client_id: "test".into(), connect_timeout, request_timeout: Duration::from_secs(30) }
+    }
+
+    async fn connect_to<F: Future<Output = ()> + Send + 'static>(
+        connect_timeout: Duration,
+        server: impl FnOnce(TcpStream) -> F + Send + 'static,
+    ) -> Result<Client, ClientError> {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        tokio::spawn(async move { server(listener.accept().await.unwrap().0).await });
+        Client::connect(&address, options(connect_timeout)).await
+    }
+
+    async fn read_request(stream: &mut TcpStream) -> (Header, Bytes) {
+        let mut frame = vec![0; stream.read_u32().await.unwrap() as usize];
+        stream.read_exact(&mut frame).await.unwrap();
+        let mut body = Bytes::from(frame);
+        (decode_header(&mut body).unwrap(), body)
+    }
+
+    #[tokio::test]
+    async fn requests_are_pipelined_in_the_highest_common_version() {
+        let server = async |mut stream: TcpStream| {
+            let mut out = BytesMut::new();
+            let api = ApiVersion::default().with_api_key(ApiKey::InitProducerId as i16).with_max_version(3);
+            let versions = ApiVersionsResponse::default().with_api_keys(vec![api]);
+            encode_response(&mut out, &read_request(&mut stream).await.0, &versions).unwrap();
+            stream.write_all_buf(&mut out).await.unwrap();
+            for _ in 0..3 {
+                let (header, mut body) = read_request(&mut stream).await;
+                let request: InitProducerIdRequest = decode_request(&mut body, header.version).unwrap();
+                let echo = InitProducerIdResponse::default().with_producer_id(request.producer_id);
+                encode_response(&mut out, &header, &echo.with_producer_epoch(header.version)).unwrap();
+            }
+            for byte in out {
+                stream.write_u8(byte).await.unwrap();
+                tokio::task::yield_now().await;
+            }
+        };
+        let mut client = connect_to(Duration::from_secs(30), server).await.unwrap();
+        assert!(matches!(client.version::<FetchRequest>(), Err(ClientError::Unsupported(ApiKey::Fetch))));
+        let mut pending = Vec::new();
+        for id in 0..3 {
+            pending.push(client.send(&InitProducerIdRequest::default().with_producer_id(id.into())).await.unwrap());
+        }
+        for (id, pending) in (0..).zip(pending) {
+            let response = loop {
+                tokio::select! {
+                    response = client.receive(&pending) => break response.unwrap(),
+                    () = tokio::task::yield_now() => {}
+                }
+            };
+            assert_eq!((response.producer_id.0, response.producer_epoch), (id, 3));
+        }
+    }
+
+    #[tokio::test]
+    async fn other_protocols_and_lying_counts_are_not_kafka() {
+        let answers: [&[u8]; 5] = [
+            b"HTTP/1.1 400 Bad Request\r\n\r\n",
+            b"\xff\xff\xff\xff",
+            b"\0\0\0\0",
+            b"\0\0\0\x0a\0\0\0\x01\0\0\x7f\xff\xff\xff",
+            b"\0\0\0\x0a\0\0\0\x02\0\0\0\0\0\0",
+        ];
+        for answer in answers {
+            let server = async move |mut stream: TcpStream| {
+                read_request(&mut stream).await;
+                stream.write_all(answer).await.unwrap();
+            };
+            let result = connect_to(Duration::from_secs(30), server).await;
+            assert!(matches!(result, Err(ClientError::NotKafka)), "{answer:?}: {result:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_silent_server_times_out_and_a_closing_one_is_noticed() {
+        let silent = async |_stream: TcpStream| std::future::pending().await;
+        assert!(matches!(connect_to(Duration::from_millis(50), silent).await, Err(ClientError::TimedOut(_))));
+        let closing = async |mut stream: TcpStream| drop(read_request(&mut stream).await);
+        assert!(matches!(connect_to(Duration::from_secs(30), closing).await, Err(ClientError::Closed)));
+    }
+}

@@ -1,0 +1,98 @@
+//! The layout of the response to every request that the [`client`](crate::client) sends.
+
+use crate::GuardedRequest;
+use crate::messages::*;
+use crate::shape::Shape::{Array, Blob, Since, Struct, Tagged, Text, Until};
+use crate::shape::{BOOL, I8, I16, I32, I64, Shape, UUID};
+
+/// A request whose response can be decoded from untrusted bytes.
+pub trait ClientRequest: GuardedRequest {
+    const RESPONSE_SHAPE: Shape;
+}
+
+macro_rules! responses {
+    ($($request:ty = $fields:expr;)*) => {
+        $(impl ClientRequest for $request {
+            const RESPONSE_SHAPE: Shape = Struct(&$fields);
+        })*
+
+        #[test]
+        fn every_shape_agrees_with_the_decoder() {
+            use crate::protocol::Request;
+            $(crate::shape_tests::check::<$request, <$request as Request>::Response>(&<$request>::RESPONSE_SHAPE);)*
+        }
+    };
+}
+
+const ENDPOINTS: Shape = Array(&Struct(&[I32, Text, I32, Text]));
+const LEADER_AND_EPOCH: Shape = Struct(&[I32, I32]);
+/// Name, lowest version and highest version.
+const FEATURES: Shape = Array(&Struct(&[Text, I16, I16]));
+const PRODUCED_PARTITION: Shape = Struct(&[
+    I32,
+    I16,
+    I64,
+    I64,
+    Since(5, &I64),
+    Since(8, &Array(&Struct(&[I32, Text]))),
+    Since(8, &Text),
+    Tagged(0, &Since(10, &LEADER_AND_EPOCH)),
+]);
+const FETCHED_PARTITION: Shape = Struct(&[
+    I32,
+    I16,
+    I64,
+    I64,
+    Since(5, &I64),
+    Array(&Struct(&[I64, I64])),
+    Since(11, &I32),
+    Blob,
+    Tagged(0, &Struct(&[I32, I64])),
+    Tagged(1, &LEADER_AND_EPOCH),
+    Tagged(2, &Struct(&[I64, I32])),
+]);
+const PARTITION_METADATA: Shape =
+    Struct(&[I16, I32, I32, Since(7, &I32), Array(&I32), Array(&I32), Since(5, &Array(&I32))]);
+const DESCRIBED_SETTING: Shape =
+    Struct(&[Text, Text, BOOL, I8, BOOL, Array(&Struct(&[Text, Text, I8])), Since(3, &I8), Since(3, &Text)]);
+
+responses! {
+    ProduceRequest = [
+        Array(&Struct(&[Until(12, &Text), Since(13, &UUID), Array(&PRODUCED_PARTITION)])),
+        I32,
+        Tagged(0, &Since(10, &ENDPOINTS)),
+    ];
+    FetchRequest = [
+        I32, Since(7, &I16), Since(7, &I32),
+        Array(&Struct(&[Until(12, &Text), Since(13, &UUID), Array(&FETCHED_PARTITION)])),
+        Tagged(0, &Since(16, &ENDPOINTS)),
+    ];
+    ListOffsetsRequest = [
+        Since(2, &I32),
+        Array(&Struct(&[Text, Array(&Struct(&[I32, I16, I64, I64, Since(4, &I32)]))])),
+    ];
+    MetadataRequest = [
+        Since(3, &I32),
+        Array(&Struct(&[I32, Text, I32, Since(1, &Text)])),
+        Since(2, &Text), Since(1, &I32),
+        Array(&Struct(&[I16, Text, Since(10, &UUID), Since(1, &BOOL), Array(&PARTITION_METADATA), Since(8, &I32)])),
+        Since(8, &Until(10, &I32)), Since(13, &I16),
+    ];
+    ApiVersionsRequest = [
+        I16, Array(&Struct(&[I16, I16, I16])), Since(1, &I32),
+        Tagged(0, &FEATURES), Tagged(1, &I64), Tagged(2, &FEATURES), Tagged(3, &BOOL),
+    ];
+    CreateTopicsRequest = [
+        I32,
+        Array(&Struct(&[
+            Text, Since(7, &UUID), I16, Text, Since(5, &I32), Since(5, &I16),
+            Since(5, &Array(&Struct(&[Text, Text, BOOL, I8, BOOL]))),
+            Tagged(0, &I16),
+        ])),
+    ];
+    DeleteTopicsRequest = [I32, Array(&Struct(&[Text, Since(6, &UUID), I16, Since(5, &Text)]))];
+    InitProducerIdRequest = [I32, I16, I64, I16];
+    DescribeConfigsRequest = [I32, Array(&Struct(&[I16, Text, I8, Text, Array(&DESCRIBED_SETTING)]))];
+    CreatePartitionsRequest = [I32, Array(&Struct(&[Text, I16, Text]))];
+    IncrementalAlterConfigsRequest = [I32, Array(&Struct(&[I16, Text, I8, Text]))];
+}

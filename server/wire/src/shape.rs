@@ -1,0 +1,158 @@
+//! Message layouts, and the walk that checks bytes against one.
+//!
+//! `kafka-protocol` allocates an array from the count on the wire before it reads any element, so twenty bytes can
+//! abort the process. Once [`Walk`] has accepted a message, every count that the decoder will meet is backed by
+//! elements that are really there, and their total is bounded.
+//!
+//! That holds only while the walk and the decoder read the same bytes as counts. The decoder ignores the declared size
+//! of a tagged field that it knows, so a shape lists *every* known tag, and the walk insists that the size is true.
+//! The walk allocates nothing, and recurses no deeper than the shape.
+
+use crate::WireError;
+
+#[derive(Debug)]
+pub enum Shape {
+    Fixed(usize),
+    /// A string, nullable or not.
+    Text,
+    /// Bytes or records, nullable or not.
+    Blob,
+    Array(&'static Shape),
+    /// Fields in order, followed in flexible versions by tagged fields.
+    Struct(&'static [Shape]),
+    /// A field that exists from this version on.
+    Since(i16, &'static Shape),
+    /// A field that exists up to and including this version.
+    Until(i16, &'static Shape),
+    /// A tagged field that the decoder knows in any version. Only meaningful directly within a `Struct`.
+    Tagged(u32, &'static Shape),
+}
+
+pub const BOOL: Shape = Shape::Fixed(1);
+pub const I8: Shape = Shape::Fixed(1);
+pub const I16: Shape = Shape::Fixed(2);
+pub const I32: Shape = Shape::Fixed(4);
+pub const I64: Shape = Shape::Fixed(8);
+pub const UUID: Shape = Shape::Fixed(16);
+
+/// A tagged field may decode into a B-tree node, which takes as much memory as this many of the largest elements.
+const TAGGED_FIELD_WEIGHT: usize = 4;
+
+pub(crate) fn known_tag(fields: &[Shape], wanted: u32) -> Option<&'static Shape> {
+    fields.iter().find_map(|field| match field {
+        Shape::Tagged(tag, shape) if *tag == wanted => Some(*shape),
+        _ => None,
+    })
+}
+
+pub(crate) struct Walk<'a> {
+    rest: &'a [u8],
+    version: i16,
+    flexible: bool,
+    elements: usize,
+    max_elements: usize,
+}
+
+impl<'a> Walk<'a> {
+    /// Checks that `bytes` begin with a `shape`, and returns its length.
+    pub(crate) fn measure(
+        shape: &Shape,
+        bytes: &'a [u8],
+        version: i16,
+        flexible: bool,
+        max_elements: usize,
+    ) -> Result<usize, WireError> {
+        let mut walk = Self { rest: bytes, version, flexible, elements: 0, max_elements };
+        walk.value(shape)?;
+        Ok(bytes.len() - walk.rest.len())
+    }
+
+    fn value(&mut self, shape: &Shape) -> Result<(), WireError> {
+        match *shape {
+            Shape::Fixed(size) => self.skip(size),
+            Shape::Text => {
+                let length = self.length(|prefix| i16::from_be_bytes(prefix).into())?;
+                self.skip(length)
+            }
+            Shape::Blob => {
+                let length = self.length(i32::from_be_bytes)?;
+                self.skip(length)
+            }
+            Shape::Array(element) => {
+                let count = self.length(i32::from_be_bytes)?;
+                self.admit(count, 1)?;
+                (0..count).try_for_each(|_| self.value(element))
+            }
+            Shape::Struct(fields) => {
+                fields.iter().try_for_each(|field| self.value(field))?;
+                if self.flexible { self.tagged_fields(fields) } else { Ok(()) }
+            }
+            Shape::Since(first, field) if self.version >= first => self.value(field),
+            Shape::Until(last, field) if self.version <= last => self.value(field),
+            Shape::Since(..) | Shape::Until(..) | Shape::Tagged(..) => Ok(()),
+        }
+    }
+
+    fn tagged_fields(&mut self, fields: &[Shape]) -> Result<(), WireError> {
+        let count = self.varint()? as usize;
+        self.admit(count, TAGGED_FIELD_WEIGHT)?;
+        for _ in 0..count {
+            let tag = self.varint()?;
+            let size = self.varint()? as usize;
+            let before = self.rest.len();
+            match known_tag(fields, tag) {
+                Some(shape) => self.value(shape)?,
+                None => self.skip(size)?,
+            }
+            if before - self.rest.len() != size {
+                return Err(WireError::malformed("a tagged field is not of its declared size"));
+            }
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, count: usize, weight: usize) -> Result<(), WireError> {
+        if count > self.rest.len() {
+            return Err(WireError::Truncated);
+        }
+        self.elements = self.elements.saturating_add(count.saturating_mul(weight));
+        if self.elements > self.max_elements {
+            return Err(WireError::TooManyElements { limit: self.max_elements });
+        }
+        Ok(())
+    }
+
+    /// Reads a length or a count, taking null as zero. `classic` parses the prefix of versions that are not flexible.
+    fn length<const N: usize>(&mut self, classic: impl Fn([u8; N]) -> i32) -> Result<usize, WireError> {
+        if self.flexible {
+            return Ok(self.varint()?.saturating_sub(1) as usize);
+        }
+        match classic(self.take()?) {
+            -1 => Ok(0),
+            length => usize::try_from(length).map_err(|_| WireError::malformed("a length is negative")),
+        }
+    }
+
+    fn varint(&mut self) -> Result<u32, WireError> {
+        let mut value = 0;
+        for shift in [0, 7, 14, 21, 28] {
+            let [byte] = self.take()?;
+            value |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return u32::try_from(value).map_err(|_| WireError::malformed("a varint exceeds 32 bits"));
+            }
+        }
+        Err(WireError::malformed("a varint is longer than five bytes"))
+    }
+
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], WireError> {
+        let (taken, rest) = self.rest.split_first_chunk().ok_or(WireError::Truncated)?;
+        self.rest = rest;
+        Ok(*taken)
+    }
+
+    fn skip(&mut self, size: usize) -> Result<(), WireError> {
+        self.rest = self.rest.get(size..).ok_or(WireError::Truncated)?;
+        Ok(())
+    }
+}
