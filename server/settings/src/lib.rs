@@ -1,1 +1,78 @@
-//! Internal to tierlog: broker and topic settings
+//! Internal to tierlog: broker and topic settings.
+//!
+//! One catalogue says what each setting is; loading, checking and describing all read it. The only I/O is reading the
+//! properties file. No message or description ever holds a secret's value.
+
+mod broker;
+mod catalogue;
+mod describe;
+mod edit;
+mod error;
+mod layers;
+mod listeners;
+mod load;
+mod properties;
+mod setting;
+#[cfg(test)]
+mod tests;
+mod topic;
+
+use std::collections::BTreeMap;
+
+pub use broker::BrokerConfig;
+pub use describe::Described;
+pub use error::SettingError;
+pub use listeners::Address;
+pub use load::{Sources, load};
+pub use topic::{Compression, FlushPolicy, TopicConfig};
+
+/// Values by setting name, as text.
+pub type Overrides = BTreeMap<String, String>;
+
+/// Broker-level overrides made while the service runs. The node's beat the cluster's, which beat those from start-up.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Dynamic {
+    pub cluster: Overrides,
+    pub node: Overrides,
+}
+
+/// The kind of resource that a setting belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Topic,
+    Broker,
+}
+
+/// What the process was started with.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Checked values from flags, the environment and the file. Secrets are blank: nothing here needs them.
+    given: Overrides,
+    broker: BrokerConfig,
+}
+
+impl Settings {
+    fn new(given: Overrides) -> Result<Self, SettingError> {
+        let broker = BrokerConfig::new(&given)?;
+        Ok(Self { given, broker })
+    }
+
+    pub fn broker(&self) -> &BrokerConfig {
+        &self.broker
+    }
+
+    /// Records the addresses really bound, which differ from those asked for when a port was 0.
+    pub fn set_bound(&mut self, kafka: Address, http: Address) {
+        if let Some(advertised) = self.broker.advertised.as_mut().filter(|address| address.port == 0) {
+            advertised.port = kafka.port;
+        }
+        self.broker.listener = kafka;
+        self.broker.http = http;
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::new(Overrides::new()).expect("the catalogue's defaults are valid")
+    }
+}

@@ -1,0 +1,131 @@
+//! The broker's settings in effect. They are fixed for the life of the process.
+
+use std::path::PathBuf;
+
+use crate::Overrides;
+use crate::error::{SettingError, quoted, refuse};
+use crate::layers::{Layers, Source};
+use crate::listeners::{self, Address};
+use crate::setting::items;
+
+/// Ten years: never in practice, yet safe to add to a clock reading.
+const NEVER_MS: u64 = 10 * 365 * 24 * 3_600_000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BrokerConfig {
+    pub node_id: i32,
+    pub data_dirs: Vec<PathBuf>,
+    pub listener: Address,
+    /// Never a wildcard.
+    pub advertised: Option<Address>,
+    pub http: Address,
+    pub rack: Option<String>,
+    pub bucket_url: String,
+    pub s3_endpoint: Option<String>,
+    pub cache_bytes: u64,
+    pub delete_delay_ms: i64,
+    pub bucket_timeout_ms: u64,
+    pub upload_concurrency: usize,
+    pub shutdown_flush_timeout_ms: u64,
+    pub num_partitions: i32,
+    pub default_replication_factor: i16,
+    pub auto_create_topics: bool,
+    pub delete_topic_enable: bool,
+    pub tier_interval_ms: u64,
+    pub retention_check_interval_ms: u64,
+    pub checkpoint_interval_ms: i64,
+    pub producer_id_expiration_ms: i64,
+    pub max_request_bytes: usize,
+    /// At least `max_request_bytes`.
+    pub queued_request_bytes: usize,
+    pub fetch_max_bytes: usize,
+    pub max_connections: usize,
+    pub connection_idle_ms: u64,
+    pub list_offsets_timeout_ms: u64,
+    pub offset_metadata_max_bytes: usize,
+    pub offsets_retention_ms: i64,
+    pub cleaner_enable: bool,
+    pub cleaner_backoff_ms: u64,
+    pub cleaner_buffer_bytes: usize,
+}
+
+impl BrokerConfig {
+    pub(crate) fn new(given: &Overrides) -> Result<Self, SettingError> {
+        let (layers, nothing) = (Layers::single(Source::StartUp, given), Overrides::new());
+        let defaults = Layers::single(Source::StartUp, &nothing);
+        let (listener, advertised) = listeners::choose(&layers)?;
+        let Some(bucket_url) = layers.text("bucket.url") else {
+            refuse!("bucket.url is empty; give a URL such as s3://bucket/prefix, or a folder");
+        };
+        let max_request_bytes = layers.get("socket.request.max.bytes");
+        Ok(Self {
+            node_id: node_id(given).transpose()?.unwrap_or_else(|| defaults.get("node.id")),
+            data_dirs: data_dirs(&layers.get::<String>("log.dirs"))?,
+            listener,
+            advertised,
+            http: listeners::http(&layers.get::<String>("http.listener"))?,
+            rack: layers.text("broker.rack"),
+            bucket_url,
+            s3_endpoint: layers.text("bucket.s3.endpoint"),
+            cache_bytes: layers.get("bucket.cache.bytes"),
+            delete_delay_ms: layers.get("bucket.delete.delay.ms"),
+            bucket_timeout_ms: layers.get("bucket.request.timeout.ms"),
+            upload_concurrency: layers.get("bucket.upload.concurrency"),
+            shutdown_flush_timeout_ms: layers.get("shutdown.flush.timeout.ms"),
+            num_partitions: layers.get("num.partitions"),
+            default_replication_factor: layers.get("default.replication.factor"),
+            auto_create_topics: layers.get("auto.create.topics.enable"),
+            delete_topic_enable: layers.get("delete.topic.enable"),
+            tier_interval_ms: NEVER_MS.min(layers.get("remote.log.manager.task.interval.ms")),
+            retention_check_interval_ms: NEVER_MS.min(layers.get("log.retention.check.interval.ms")),
+            checkpoint_interval_ms: layers.get("log.flush.offset.checkpoint.interval.ms"),
+            producer_id_expiration_ms: layers.get("producer.id.expiration.ms"),
+            max_request_bytes,
+            queued_request_bytes: match given.get("queued.max.request.bytes").and_then(|bytes| bytes.parse().ok()) {
+                None | Some(0) => max_request_bytes.max(defaults.get("queued.max.request.bytes")),
+                Some(bytes) if bytes >= max_request_bytes => bytes,
+                Some(bytes) => refuse!(
+                    "queued.max.request.bytes ({bytes}) must be at least socket.request.max.bytes ({max_request_bytes})"
+                ),
+            },
+            fetch_max_bytes: layers.get("fetch.max.bytes"),
+            max_connections: layers.get("max.connections"),
+            connection_idle_ms: match layers.get::<i64>("connections.max.idle.ms") {
+                ..=0 => NEVER_MS,
+                idle => NEVER_MS.min(idle.unsigned_abs()),
+            },
+            list_offsets_timeout_ms: NEVER_MS.min(layers.get("remote.list.offsets.request.timeout.ms")),
+            offset_metadata_max_bytes: layers.get("offset.metadata.max.bytes"),
+            offsets_retention_ms: layers.get::<i64>("offsets.retention.minutes") * 60_000,
+            cleaner_enable: layers.get("log.cleaner.enable"),
+            cleaner_backoff_ms: NEVER_MS.min(layers.get("log.cleaner.backoff.ms")),
+            cleaner_buffer_bytes: usize::try_from(layers.get::<u64>("log.cleaner.dedupe.buffer.size"))
+                .unwrap_or(usize::MAX),
+        })
+    }
+}
+
+fn node_id(given: &Overrides) -> Option<Result<i32, SettingError>> {
+    let id = |name| given.get(name).and_then(|id| id.parse::<i32>().ok()).filter(|id| *id >= 0);
+    match (id("node.id"), id("broker.id")) {
+        (Some(node), Some(broker)) if node != broker => {
+            Some(Err(SettingError(format!("node.id ({node}) and broker.id ({broker}) differ; remove one of them"))))
+        }
+        (node, broker) => node.or(broker).map(Ok),
+    }
+}
+
+fn data_dirs(list: &str) -> Result<Vec<PathBuf>, SettingError> {
+    let mut dirs = Vec::new();
+    for item in items(list) {
+        let dir = PathBuf::from(item);
+        if dirs.contains(&dir) {
+            refuse!("log.dirs names {} twice; list each directory once", quoted(item));
+        }
+        dirs.push(dir);
+    }
+    if dirs.is_empty() {
+        refuse!("log.dirs is empty; name at least one data directory");
+    }
+    Ok(dirs)
+}

@@ -1,0 +1,94 @@
+//! Broker settings that are acted on. The defaults of topic settings are in the topic table.
+
+use crate::setting::Kind::{Bool, Class, Int, List, Long, Text};
+use crate::setting::{Rule, Setting, effective};
+
+pub(super) static SETTINGS: &[Setting] = &[
+    effective("node.id", Int, "This node's id; -1 means the default.")
+        .default("1")
+        .min(-1)
+        .synonyms(&[("node.id", 1), ("broker.id", 1)]),
+    effective("broker.rack", Text, "The rack that clients are told."),
+    effective("log.dirs", List, "Data directories, separated by commas.")
+        .default("./tierlog-data")
+        .rule(Rule::Location)
+        .synonyms(&[("log.dirs", 1), ("log.dir", 1)]),
+    effective("listeners", List, "Where Kafka clients connect.")
+        .default("PLAINTEXT://127.0.0.1:9092")
+        .rule(Rule::Endpoint),
+    effective("advertised.listeners", List, "The address that clients are told, if not the listener's.")
+        .rule(Rule::Endpoint),
+    effective("listener.security.protocol.map", Text, "NAME:PROTOCOL pairs for listeners with names of their own.")
+        .rule(Rule::Endpoint),
+    effective("controller.listener.names", List, "Listeners to skip, besides one named CONTROLLER.")
+        .rule(Rule::Endpoint),
+    effective("control.plane.listener.name", Text, "One more listener to skip.").rule(Rule::Endpoint),
+    effective("http.listener", Text, "Where the HTTP routes and metrics are served.")
+        .default("127.0.0.1:9644")
+        .rule(Rule::Endpoint),
+    effective("bucket.url", Text, "Where history is kept.").default("./tierlog-bucket").rule(Rule::Location),
+    effective("bucket.s3.endpoint", Text, "URL of an S3-compatible store other than AWS.").rule(Rule::Location),
+    effective("bucket.cache.bytes", Long, "Memory for reads from the bucket.").default("268435456").min(8 << 20),
+    effective("bucket.delete.delay.ms", Long, "How long a retired object stays in the bucket.")
+        .default("900000")
+        .min(0),
+    effective("bucket.request.timeout.ms", Long, "Time for one bucket request, plus 1 s per 128 KiB that it moves.")
+        .default("30000")
+        .between(1, i32::MAX as i64),
+    effective("bucket.upload.concurrency", Int, "Uploads that run at once.").default("4").between(1, 1024),
+    effective("shutdown.flush.timeout.ms", Long, "Time that a clean stop spends on uploading; 0 skips it.")
+        .default("20000")
+        .between(0, i32::MAX as i64),
+    effective(
+        "remote.log.manager.task.interval.ms",
+        Long,
+        "Longest pause between retries of bucket work; below 1 s, also the pace of housekeeping.",
+    )
+    .default("30000")
+    .min(1),
+    effective("remote.list.offsets.request.timeout.ms", Long, "Time for an offset look-up that needs the bucket.")
+        .default("30000")
+        .min(1),
+    effective("log.retention.check.interval.ms", Long, "Time between checks of total retention.")
+        .default("300000")
+        .min(1),
+    effective("log.flush.offset.checkpoint.interval.ms", Int, "Time between notes of how far each log is synced.")
+        .default("60000")
+        .min(0),
+    effective("log.cleaner.enable", Bool, "Run key compaction.").default("true"),
+    effective("log.cleaner.backoff.ms", Long, "Pause of the compactor when it has no work.").default("15000").min(0),
+    effective("log.cleaner.dedupe.buffer.size", Long, "Memory for the keys of a compaction pass.")
+        .default("134217728")
+        .min(64 << 10),
+    effective("num.partitions", Int, "Partitions of a topic created without a count.").default("1").min(1),
+    effective("default.replication.factor", Int, "Replicas of a topic created without a count.")
+        .default("1")
+        .between(1, i16::MAX as i64),
+    effective("auto.create.topics.enable", Bool, "Create a missing topic when a client asks for it.").default("true"),
+    effective("delete.topic.enable", Bool, "Allow topics to be deleted.").default("true"),
+    effective("producer.id.expiration.ms", Int, "How long an idle producer is remembered, to detect its duplicates.")
+        .default("86400000")
+        .min(1),
+    effective("offset.metadata.max.bytes", Int, "Largest note on a committed offset.").default("4096").min(0),
+    effective("offsets.retention.minutes", Int, "How long a committed offset is kept.").default("10080").min(1),
+    effective("socket.request.max.bytes", Int, "Largest request.").default("104857600").min(1),
+    effective(
+        "queued.max.request.bytes",
+        Long,
+        "Memory for requests in progress; -1 means the default, which grows to fit the largest request.",
+    )
+    .default("268435456")
+    .min(-1),
+    effective("fetch.max.bytes", Int, "Most record bytes in a fetch response, unless its first batch is larger.")
+        .default("57671680")
+        .min(1024),
+    effective("max.connections", Int, "Most Kafka connections at once.").default("10000").min(0),
+    effective("connections.max.idle.ms", Long, "Silence after which a connection is closed; 0 or less, never.")
+        .default("600000"),
+    effective("authorizer.class.name", Text, "Must be empty: access control is not supported.")
+        .rule(Rule::Unsupported("let every client do everything")),
+    effective("create.topic.policy.class.name", Class, "Must be empty: Java plug-ins are not supported.")
+        .rule(Rule::Unsupported("allow topics that the policy forbids")),
+    effective("alter.config.policy.class.name", Class, "Must be empty: Java plug-ins are not supported.")
+        .rule(Rule::Unsupported("allow changes that the policy forbids")),
+];
