@@ -3,7 +3,7 @@
 use crate::setting::Kind::{Bool, Class, Double, Int, List, Long, Secret, Short, Text};
 use crate::setting::{Rule, Setting, inert};
 
-/// As of Kafka 4.4.
+/// As of Kafka 4.4, with a range widened where it would refuse a default of 3.9.
 pub(super) static KAFKA_4: &[Setting] = &[
     inert("add.partitions.to.txn.retry.backoff.max.ms", Int).min(0),
     inert("add.partitions.to.txn.retry.backoff.ms", Int).min(1),
@@ -172,11 +172,11 @@ pub(super) static KAFKA_4: &[Setting] = &[
     inert("remote.fetch.max.wait.ms", Int).min(1).dynamic(),
     inert("remote.log.index.file.cache.total.size.bytes", Long).min(1).dynamic(),
     inert("remote.log.index.file.cache.ttl.ms", Long).min(-1),
-    inert("remote.log.manager.copier.thread.pool.size", Int).min(1).dynamic(),
+    inert("remote.log.manager.copier.thread.pool.size", Int).min(-1).dynamic(),
     inert("remote.log.manager.copy.max.bytes.per.second", Long).min(1).dynamic(),
     inert("remote.log.manager.copy.quota.window.num", Int).min(1),
     inert("remote.log.manager.copy.quota.window.size.seconds", Int).min(1),
-    inert("remote.log.manager.expiration.thread.pool.size", Int).min(1).dynamic(),
+    inert("remote.log.manager.expiration.thread.pool.size", Int).min(-1).dynamic(),
     inert("remote.log.manager.fetch.max.bytes.per.second", Long).min(1).dynamic(),
     inert("remote.log.manager.fetch.quota.window.num", Int).min(1),
     inert("remote.log.manager.fetch.quota.window.size.seconds", Int).min(1),

@@ -12,6 +12,7 @@ log.retention.hours=168
 log.cleanup.policy=compact,delete
 zookeeper.connect=localhost:2181
 inter.broker.protocol.version=3.6
+remote.log.manager.copier.thread.pool.size=-1
 ";
 
 const KRAFT: &str = "process.roles=broker,controller
@@ -46,7 +47,10 @@ fn a_zookeeper_file_works_and_its_retention_is_pointed_out() {
     assert_eq!(topic(&settings, &[]).retention_ms, Some(168 * 3_600_000));
     let [retention, inert] = &warnings[..] else { panic!("{warnings:?}") };
     assert!(retention.starts_with("log.retention.hours=168 will delete history from the bucket"));
-    assert!(inert.ends_with(": inter.broker.protocol.version, num.network.threads, zookeeper.connect"));
+    assert!(inert.ends_with(
+        ": inter.broker.protocol.version, num.network.threads, \
+        remote.log.manager.copier.thread.pool.size, zookeeper.connect"
+    ));
 }
 
 #[test]
