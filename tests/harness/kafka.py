@@ -13,8 +13,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-_ROOT = Path(__file__).resolve().parents[2]
-_POM = _ROOT / "tests/interop/java/pom.xml"
+from . import HOST, ROOT
+from .ports import free_port
+
+_POM = ROOT / "tests/interop/java/pom.xml"
 _BUILD_CLASS_PATH = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:build-classpath"
 
 # The classes behind the scripts of the same names in Kafka's bin/.
@@ -47,12 +49,12 @@ STOCK_BROKER_JVM = (
 def class_path() -> str:
     """Kafka's jars. Maven runs only when the pom has changed or a jar has gone."""
     pom_digest = hashlib.sha256(_POM.read_bytes()).hexdigest()[:12]
-    cache = _ROOT / "target/kafka" / f"class-path-{pom_digest}"
+    cache = ROOT / "target/kafka" / f"class-path-{pom_digest}"
     if not cache.exists() or not all(map(os.path.exists, cache.read_text().split(os.pathsep))):
         cache.parent.mkdir(parents=True, exist_ok=True)
         draft = cache.with_suffix(f".{os.getpid()}")
         output = f"-Dmdep.outputFile={draft}"
-        subprocess.run(["mvn", "-B", "-q", "-f", _POM, _BUILD_CLASS_PATH, output], check=True)
+        _run("mvn", ["mvn", "--batch-mode", "--quiet", "-f", str(_POM), _BUILD_CLASS_PATH, output])
         draft.replace(cache)
     return cache.read_text()
 
@@ -63,13 +65,15 @@ def version() -> str:
     return next(jar for jar in jars if jar.startswith("kafka_2")).partition("-")[2]
 
 
-def run_tool(
-    name: str, *arguments: str | Path, check: bool = True, timeout: float = 120
-) -> subprocess.CompletedProcess[str]:
-    """Runs a stock tool, such as `kafka-topics`, and captures what it prints."""
-    command = ["java", *SHORT_LIVED_JVM, "-cp", class_path(), _TOOLS[name], *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
-    if check and done.returncode != 0:
+def run_tool(name: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    """Runs a stock tool, such as `kafka-topics`, which must exit with 0."""
+    java = ["java", *SHORT_LIVED_JVM, "-cp", class_path()]
+    return _run(name, [*java, _TOOLS[name], *map(str, arguments)])
+
+
+def _run(name: str, command: list[str]) -> subprocess.CompletedProcess[str]:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
         raise RuntimeError(f"{name} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
     return done
 
@@ -89,13 +93,6 @@ def serves_metadata(address: str) -> bool:
     return len(head) == 12 and int.from_bytes(head[8:], "big") > 0
 
 
-def _free_addresses() -> tuple[str, str]:
-    with socket.socket() as first, socket.socket() as second:
-        first.bind(("127.0.0.1", 0))
-        second.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{first.getsockname()[1]}", f"127.0.0.1:{second.getsockname()[1]}"
-
-
 class Kafka:
     """A single node that is both broker and controller, with all its files under `directory`.
 
@@ -110,7 +107,7 @@ class Kafka:
         jvm_options: Sequence[str] = (*SHORT_LIVED_JVM, "-Xmx512m"),
         log_level: str = "WARN",
     ) -> None:
-        self.address, controller = _free_addresses()
+        self.address, controller = f"{HOST}:{free_port()}", f"{HOST}:{free_port()}"
         self.data_dir = directory / "data"
         self.log_file = directory / "kafka.log"
         self.seconds_to_ready = 0.0
@@ -145,7 +142,9 @@ class Kafka:
         self._properties.write_text("".join(f"{k}={v}\n" for k, v in self.settings.items()))
         if not (self.data_dir / "meta.properties").exists():
             cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-            run_tool("kafka-storage", "format", f"--cluster-id={cluster_id}", "-c", self._properties)
+            run_tool(
+                "kafka-storage", "format", f"--cluster-id={cluster_id}", "-c", self._properties
+            )
 
         command = ["java", *self._jvm_options, "-cp", class_path(), "kafka.Kafka"]
         began = time.monotonic()

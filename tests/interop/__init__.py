@@ -1,0 +1,1 @@
+"""tierlog against other people's clients and against Apache Kafka's own tools."""
