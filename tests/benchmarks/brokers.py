@@ -1,0 +1,88 @@
+"""The contenders, and what is asked of all of them alike."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from confluent_kafka import TopicPartition
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    OffsetSpec,
+    ResourceType,
+)
+from confluent_kafka.cimpl import NewTopic
+
+from harness.kafka import STOCK_BROKER_JVM, Kafka
+from harness.minio import Minio
+from harness.server import Tierlog
+from harness.wait import wait_until
+
+from .load import Topic
+
+Broker = Kafka | Tierlog
+
+KAFKA = "Kafka"
+TIERLOG = "tierlog"
+
+_KAFKA_SETTINGS = {
+    # Lets the kernel size socket buffers. Kafka's fixed 100 KiB throttles bulk transfers.
+    "socket.send.buffer.bytes": -1,
+    "socket.receive.buffer.bytes": -1,
+    # A deleted topic leaves the page cache before the next round.
+    "log.segment.delete.delay.ms": 100,
+    "log.initial.task.delay.ms": 100,
+}
+
+
+def new_kafka(directory: Path, settings: Mapping[str, object] | None = None) -> Kafka:
+    return Kafka(directory, {**_KAFKA_SETTINGS, **(settings or {})}, STOCK_BROKER_JVM)
+
+
+def new_minio(directory: Path) -> Minio:
+    minio = Minio(directory)
+    if minio.kind == "moto":
+        raise SystemExit("error: a stand-in for S3 is too slow to measure: put minio on PATH")
+    return minio
+
+
+def _admin(address: str) -> AdminClient:
+    return AdminClient({"bootstrap.servers": address})
+
+
+def create_topic(
+    broker: Broker, name: str, partitions: int, settings: Mapping[str, str] | None = None
+) -> Topic:
+    admin = _admin(broker.address)
+    admin.create_topics([NewTopic(name, partitions, 1, config=dict(settings or {}))])[name].result(
+        60
+    )
+    # Kafka answers before its partitions have logs and leaders, and the load never retries.
+    latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
+    offsets = {TopicPartition(name, index): latest for index in range(partitions)}
+    wait_until(
+        lambda: not any(answer.exception(60) for answer in admin.list_offsets(offsets).values()),
+        f"the partitions of {name}",
+    )
+    return Topic(broker.address, name, partitions)
+
+
+def alter_topic(topic: Topic, settings: Mapping[str, str]) -> None:
+    entries = [
+        ConfigEntry(name, value, incremental_operation=AlterConfigOpType.SET)
+        for name, value in settings.items()
+    ]
+    resource = ConfigResource(ResourceType.TOPIC, topic.name, incremental_configs=entries)
+    admin = _admin(topic.address)
+    admin.incremental_alter_configs([resource])[resource].result(60)
+
+
+def delete_topic(broker: Broker, topic: Topic) -> None:
+    """Returns once the files are gone, so that their removal is charged to nobody."""
+    admin = _admin(broker.address)
+    admin.delete_topics([topic.name])[topic.name].result(60)
+    data_dir = broker.data_dir if isinstance(broker, Kafka) else broker.data_dirs[0]
+    wait_until(lambda: not any(data_dir.glob(f"{topic.name}-*")), f"{topic.name} to go", 120)
+    os.sync()

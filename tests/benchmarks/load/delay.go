@@ -1,0 +1,67 @@
+package main
+
+import (
+	"bufio"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// delay is an HTTP/1.1 proxy on loopback that holds each request back. Responses pass unparsed
+// (by splice on Linux), so they cost almost no CPU.
+func delay(flags *flag.FlagSet, args []string) {
+	upstream := flags.String("upstream", "", "the store's HOST:PORT")
+	pause := flags.Duration("delay", 0, "added to each request")
+	check(flags.Parse(args))
+
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	check(err)
+	fmt.Println(listener.Addr())
+	for {
+		client, err := listener.Accept()
+		check(err)
+		store, err := net.Dial("tcp", *upstream)
+		check(err)
+		// An error in either direction means that one side has hung up.
+		go func() {
+			io.Copy(client, store)
+			client.Close()
+		}()
+		go func() {
+			for requests := bufio.NewReader(client); forward(store, requests, *pause) == nil; {
+			}
+			store.Close()
+		}()
+	}
+}
+
+// forward passes one request on byte for byte, which keeps its signature valid.
+func forward(store io.Writer, requests *bufio.Reader, pause time.Duration) error {
+	var head []byte
+	var bodyBytes int64
+	for line := ""; line != "\r\n"; {
+		var err error
+		if line, err = requests.ReadString('\n'); err != nil {
+			return err
+		}
+		head = append(head, line...)
+		switch name, value, _ := strings.Cut(line, ":"); strings.ToLower(name) {
+		case "content-length":
+			bodyBytes, err = strconv.ParseInt(strings.TrimSpace(value), 10, 64)
+			check(err)
+		case "transfer-encoding":
+			log.Fatal("the delay proxy cannot find the end of a chunked request")
+		}
+	}
+	time.Sleep(pause)
+	if _, err := store.Write(head); err != nil {
+		return err
+	}
+	_, err := io.CopyN(store, requests, bodyBytes)
+	return err
+}
