@@ -1,1 +1,3 @@
-//! Internal to tierlog: record batches and the log on local disk
+//! Internal to tierlog: record batches and the log on local disk.
+
+pub mod batch;

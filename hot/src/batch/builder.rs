@@ -1,0 +1,149 @@
+//! Writes batches.
+
+use super::{Codec, HEADER_LEN, Header, NO_TIMESTAMP, Record};
+
+/// Builds a new batch with [`push`](Self::push), or a rewrite of a stored one with [`keep`](Self::keep).
+#[derive(Debug, Clone)]
+pub struct BatchBuilder {
+    header: Header,
+    codec: Codec,
+    plain: Vec<u8>,
+}
+
+impl BatchBuilder {
+    /// An empty batch at offset 0, with no producer.
+    pub fn new(codec: Codec) -> Self {
+        let header = Header {
+            base_offset: 0,
+            len: HEADER_LEN,
+            leader_epoch: -1,
+            crc: 0,
+            attributes: 0,
+            last_offset_delta: 0,
+            base_timestamp: NO_TIMESTAMP,
+            max_timestamp: NO_TIMESTAMP,
+            producer_id: -1,
+            producer_epoch: -1,
+            base_sequence: -1,
+            record_count: 0,
+        };
+        Self::like(&header, codec)
+    }
+
+    /// An empty batch with the offsets, leader epoch, producer and flags of `original`.
+    pub fn like(original: &Header, codec: Codec) -> Self {
+        Self { header: Header { record_count: 0, ..*original }, codec, plain: Vec::new() }
+    }
+
+    pub fn set_producer(&mut self, id: i64, epoch: i16, base_sequence: i32) {
+        self.header.producer_id = id;
+        self.header.producer_epoch = epoch;
+        self.header.base_sequence = base_sequence;
+    }
+
+    pub fn record_count(&self) -> i32 {
+        self.header.record_count
+    }
+
+    /// The size that the batch would have uncompressed.
+    pub fn plain_len(&self) -> usize {
+        HEADER_LEN + self.plain.len()
+    }
+
+    /// Adds a record at the next offset.
+    pub fn push(
+        &mut self,
+        timestamp: i64,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: &[(&[u8], Option<&[u8]>)],
+    ) {
+        self.header.last_offset_delta = self.header.record_count;
+        self.write(self.header.record_count.into(), timestamp, key, value, headers.iter().copied());
+    }
+
+    /// Adds a record of the original batch at its own offset.
+    pub fn keep(&mut self, record: &Record<'_>) {
+        let offset_delta = record.offset.wrapping_sub(self.header.base_offset);
+        self.write(offset_delta, record.timestamp, record.key, record.value, record.headers);
+    }
+
+    fn write<'h>(
+        &mut self,
+        offset_delta: i64,
+        timestamp: i64,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: impl ExactSizeIterator<Item = (&'h [u8], Option<&'h [u8]>)> + Clone,
+    ) {
+        if self.header.record_count == 0 {
+            (self.header.base_timestamp, self.header.max_timestamp) = (timestamp, timestamp);
+        }
+        self.header.max_timestamp = self.header.max_timestamp.max(timestamp);
+        self.header.record_count += 1;
+
+        let timestamp_delta = timestamp.wrapping_sub(self.header.base_timestamp);
+        let header_count = headers.len() as i64;
+        let headers_len: usize = headers.clone().map(|(key, value)| bytes_len(Some(key)) + bytes_len(value)).sum();
+        let numbers_len = varint_len(timestamp_delta) + varint_len(offset_delta) + varint_len(header_count);
+        let out = &mut self.plain;
+        put_varint(out, (1 + numbers_len + bytes_len(key) + bytes_len(value) + headers_len) as i64);
+        out.push(0);
+        put_varint(out, timestamp_delta);
+        put_varint(out, offset_delta);
+        put_bytes(out, key);
+        put_bytes(out, value);
+        put_varint(out, header_count);
+        for (key, value) in headers {
+            put_bytes(out, Some(key));
+            put_bytes(out, value);
+        }
+    }
+
+    pub fn finish(self) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.finish_into(&mut out);
+        out
+    }
+
+    /// Appends the batch to `out`. One without records is a bare header, as clients expect.
+    pub fn finish_into(mut self, out: &mut Vec<u8>) {
+        if self.header.record_count == 0 {
+            self.codec = Codec::None;
+            (self.header.base_timestamp, self.header.max_timestamp) = (NO_TIMESTAMP, NO_TIMESTAMP);
+        }
+        let start = out.len();
+        out.resize(start + HEADER_LEN, 0);
+        self.codec.compress(&self.plain, out).expect("compressing a batch in memory cannot fail");
+        let (head, payload) = out[start..].split_at_mut(HEADER_LEN);
+        self.header.set_codec(self.codec);
+        self.header.seal(payload);
+        head.copy_from_slice(&self.header.encode());
+    }
+}
+
+fn zigzag(value: i64) -> u64 {
+    ((value << 1) ^ (value >> 63)).cast_unsigned()
+}
+
+fn varint_len(value: i64) -> usize {
+    (zigzag(value) | 1).ilog2() as usize / 7 + 1
+}
+
+fn put_varint(out: &mut Vec<u8>, value: i64) {
+    let mut raw = zigzag(value);
+    while raw >= 0x80 {
+        out.push(raw as u8 | 0x80);
+        raw >>= 7;
+    }
+    out.push(raw as u8);
+}
+
+fn bytes_len(bytes: Option<&[u8]>) -> usize {
+    bytes.map_or(1, |bytes| varint_len(bytes.len() as i64) + bytes.len())
+}
+
+fn put_bytes(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
+    put_varint(out, bytes.map_or(-1, |bytes| bytes.len() as i64));
+    out.extend_from_slice(bytes.unwrap_or_default());
+}

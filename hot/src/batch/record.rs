@@ -1,0 +1,139 @@
+//! The records inside a batch.
+
+use super::{BatchError, Header};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Record<'a> {
+    pub offset: i64,
+    pub timestamp: i64,
+    pub key: Option<&'a [u8]>,
+    /// `None` is a tombstone; an empty value is not.
+    pub value: Option<&'a [u8]>,
+    pub headers: Headers<'a>,
+}
+
+/// A record's headers in order, as (key, value). Keys may repeat, and need not be UTF-8.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Headers<'a> {
+    remaining: usize,
+    encoded: Cursor<'a>,
+}
+
+impl<'a> Iterator for Headers<'a> {
+    type Item = (&'a [u8], Option<&'a [u8]>);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.remaining = self.remaining.checked_sub(1)?;
+        self.encoded.header()
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.remaining, Some(self.remaining))
+    }
+}
+
+impl ExactSizeIterator for Headers<'_> {}
+
+/// Iterates over a batch's records, and fails unless they match its count and fill it exactly.
+#[derive(Debug, Clone)]
+pub struct Records<'a> {
+    rest: Cursor<'a>,
+    remaining: i32,
+    base_offset: i64,
+    base_timestamp: i64,
+    log_append_time: Option<i64>,
+}
+
+impl<'a> Records<'a> {
+    pub(super) fn new(header: &Header, plain: &'a [u8]) -> Self {
+        Self {
+            rest: Cursor(plain),
+            remaining: header.record_count,
+            base_offset: header.base_offset,
+            base_timestamp: header.base_timestamp,
+            log_append_time: header.has_log_append_time().then_some(header.max_timestamp),
+        }
+    }
+
+    #[inline]
+    fn parse_next(&mut self) -> Option<Record<'a>> {
+        let mut body = Cursor(self.rest.nullable_bytes()??);
+        let _attributes = body.take(1)?;
+        let created = self.base_timestamp.wrapping_add(body.varlong()?);
+        let offset = self.base_offset.wrapping_add(body.varint()?.into());
+        let key = body.nullable_bytes()?;
+        let value = body.nullable_bytes()?;
+        let headers = Headers { remaining: usize::try_from(body.varint()?).ok()?, encoded: body };
+        for _ in 0..headers.remaining {
+            body.header()?;
+        }
+        let timestamp = self.log_append_time.unwrap_or(created);
+        body.0.is_empty().then_some(Record { offset, timestamp, key, value, headers })
+    }
+
+    #[cold]
+    fn fail(&mut self, reason: &'static str) -> BatchError {
+        (self.remaining, self.rest) = (0, Cursor(&[]));
+        BatchError::Malformed(reason)
+    }
+}
+
+impl<'a> Iterator for Records<'a> {
+    type Item = Result<Record<'a>, BatchError>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.remaining <= 0 {
+            return (!self.rest.0.is_empty()).then(|| Err(self.fail("bytes follow its last record")));
+        }
+        self.remaining -= 1;
+        Some(self.parse_next().ok_or_else(|| self.fail("a record is missing or does not fit its stated length")))
+    }
+}
+
+/// Reads from the front of a slice; `None` means malformed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+struct Cursor<'a>(&'a [u8]);
+
+impl<'a> Cursor<'a> {
+    #[inline]
+    fn take(&mut self, len: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..len)
+    }
+
+    #[inline]
+    fn zigzag(&mut self, max_len: u32) -> Option<i64> {
+        let mut raw = 0u64;
+        for index in 0..max_len {
+            let byte = *self.0.split_off_first()?;
+            raw |= u64::from(byte & 0x7f) << (7 * index);
+            if byte < 0x80 {
+                return Some((raw >> 1).cast_signed() ^ -(raw & 1).cast_signed());
+            }
+        }
+        None
+    }
+
+    #[inline]
+    fn varlong(&mut self) -> Option<i64> {
+        self.zigzag(10)
+    }
+
+    #[inline]
+    fn varint(&mut self) -> Option<i32> {
+        self.zigzag(5)?.try_into().ok()
+    }
+
+    #[inline]
+    fn nullable_bytes(&mut self) -> Option<Option<&'a [u8]>> {
+        match usize::try_from(self.varint()?) {
+            Ok(len) => self.take(len).map(Some),
+            Err(_) => Some(None),
+        }
+    }
+
+    #[inline]
+    fn header(&mut self) -> Option<(&'a [u8], Option<&'a [u8]>)> {
+        Some((self.nullable_bytes()??, self.nullable_bytes()?))
+    }
+}
