@@ -1,8 +1,61 @@
 //! Internal to tierlog: the subcommands that talk to a running server.
 
-#[derive(Debug, clap::Subcommand)]
-pub enum Command {}
+mod cluster;
+mod consume;
+mod flush;
+mod http;
+mod output;
+mod produce;
+mod progress;
+mod retry;
+mod server;
+mod table;
+mod time;
+mod topic;
 
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Create, list, describe, alter or delete topics
+    #[command(subcommand)]
+    Topic(topic::Command),
+    /// Write the lines of a file or of standard input to a topic
+    Produce(produce::Args),
+    /// Print a topic's records, from disk and bucket alike
+    Consume(consume::Args),
+    /// Upload everything written so far to the bucket
+    Flush(flush::Args),
+}
+
+/// Runs a subcommand. The error is one line that is safe to print on a terminal.
 pub async fn run(command: Command) -> anyhow::Result<()> {
-    match command {}
+    let result = match command {
+        Command::Topic(command) => topic::run(command).await,
+        Command::Produce(args) => produce::run(args).await,
+        Command::Consume(args) => consume::run(args).await,
+        Command::Flush(args) => flush::run(args).await,
+    };
+    match result {
+        Err(error) if !error.is::<output::ClosedPipe>() => {
+            Err(anyhow::Error::msg(output::escape(format!("{error:#}"))))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Parses `NAME=VALUE`.
+fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some((name, value)) if !name.trim().is_empty() => Ok((name.trim().to_owned(), value.to_owned())),
+        _ => Err("write it as NAME=VALUE"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Subcommand;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        super::Command::augment_subcommands(clap::Command::new("tierlog")).debug_assert();
+    }
 }

@@ -1,0 +1,234 @@
+//! Turns lines into parcels: a run of consecutive lines, as one batch for each partition that they go to.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, ensure};
+use bytes::Bytes;
+use indicatif::ProgressBar;
+use tierlog_hot::batch::{BatchBuilder, Codec, HEADER_LEN, MAX_DECOMPRESSED_BYTES};
+use tokio::sync::mpsc;
+
+use super::input::Pieces;
+use super::limits::Limits;
+use super::partitioner::partition_for;
+use super::record::{Layout, Record};
+use crate::time;
+
+/// How long a line waits for company once the input pauses.
+const LINGER: Duration = Duration::from_millis(10);
+const MAX_BATCH_BYTES: usize = 1 << 20;
+const MAX_PARCEL_BYTES: usize = 4 << 20;
+/// The most that lengths, deltas and attributes add to a record, and lengths to a header.
+const RECORD_OVERHEAD: usize = 36;
+const HEADER_OVERHEAD: usize = 10;
+
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+pub enum Compression {
+    None,
+    Gzip,
+    Snappy,
+    Lz4,
+    Zstd,
+}
+
+impl From<Compression> for Codec {
+    fn from(compression: Compression) -> Self {
+        match compression {
+            Compression::None => Self::None,
+            Compression::Gzip => Self::Gzip,
+            Compression::Snappy => Self::Snappy,
+            Compression::Lz4 => Self::Lz4,
+            Compression::Zstd => Self::Zstd,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Parcel {
+    /// By partition.
+    pub batches: BTreeMap<i32, SealedBatch>,
+    pub last_line: u64,
+    /// How much of the input had been read by then.
+    pub input_bytes: u64,
+}
+
+#[derive(Debug)]
+pub struct SealedBatch {
+    pub bytes: Bytes,
+    pub records: u64,
+    /// Whether it is this producer's first batch for its partition.
+    pub is_first: bool,
+}
+
+/// How lines become records, and what those must satisfy.
+#[derive(Debug, Clone)]
+pub struct Plan {
+    pub layout: Layout,
+    pub limits: Limits,
+    pub headers: Vec<(String, String)>,
+    pub compression: Compression,
+}
+
+impl Plan {
+    /// Reads the input to its end, or to its first bad line.
+    pub fn check(&self, pieces: &Pieces, progress: &ProgressBar) -> Result<()> {
+        let mut lines = self.layout.lines();
+        while let Some(piece) = pieces.next(None)? {
+            lines.push(&piece);
+            progress.inc(piece.len() as u64);
+            let now = time::now();
+            while let Some((number, line)) = lines.next()? {
+                self.admit(number, line, now)?;
+            }
+            if piece.is_empty() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The record on a line, if the topic will take it.
+    fn admit<'a>(&self, number: u64, line: &'a [u8], now: i64) -> Result<Option<Record<'a>>> {
+        let checked = || {
+            let Some(record) = self.layout.parse(line)? else { return Ok(None) };
+            self.limits.check(&record, now)?;
+            let size = self.size_bound(&record);
+            ensure!(
+                size <= MAX_DECOMPRESSED_BYTES,
+                "makes a record of over {} MiB; split it up",
+                MAX_DECOMPRESSED_BYTES >> 20
+            );
+            if HEADER_LEN + size > self.batch_target() {
+                // Such a record travels alone, so this is its true size.
+                let mut alone = BatchBuilder::new(self.compression.into());
+                self.push(&mut alone, &record, now);
+                self.limits.check_size(alone.finish().len())?;
+            }
+            Ok(Some(record))
+        };
+        checked().map_err(|error: anyhow::Error| anyhow!("line {number} {error}"))
+    }
+
+    fn size_bound(&self, record: &Record) -> usize {
+        let headers: usize = self.headers.iter().map(|(name, value)| HEADER_OVERHEAD + name.len() + value.len()).sum();
+        RECORD_OVERHEAD + record.key.as_deref().map_or(0, <[u8]>::len) + record.value.map_or(0, <[u8]>::len) + headers
+    }
+
+    /// The size at which a batch is closed. It leaves room for compression, which can make data grow.
+    fn batch_target(&self) -> usize {
+        (self.limits.max_batch_bytes / 8 * 7).saturating_sub(32).min(MAX_BATCH_BYTES)
+    }
+
+    fn push(&self, batch: &mut BatchBuilder, record: &Record, now: i64) {
+        let headers: Vec<_> =
+            self.headers.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes()))).collect();
+        batch.push(record.timestamp.unwrap_or(now), record.key.as_deref(), record.value, &headers);
+    }
+}
+
+pub struct Batcher {
+    plan: Plan,
+    producer: (i64, i16),
+    fixed_partition: Option<usize>,
+    /// Where records without a key go; it moves on with each parcel.
+    turn: usize,
+    /// How many records each partition has been given.
+    sequences: Vec<u64>,
+    open: BTreeMap<usize, BatchBuilder>,
+    open_bytes: usize,
+    send_by: Option<Instant>,
+    last_line: u64,
+    input_bytes: u64,
+    parcels: mpsc::Sender<Result<Parcel>>,
+}
+
+impl Batcher {
+    /// Works on a thread of its own. A bad line ends the parcels with an error, after all the lines before it.
+    pub fn start(
+        plan: Plan,
+        producer: (i64, i16),
+        partitions: usize,
+        fixed_partition: Option<i32>,
+        pieces: Pieces,
+    ) -> mpsc::Receiver<Result<Parcel>> {
+        let (parcels, receiver) = mpsc::channel(2);
+        let mut batcher = Self {
+            plan,
+            producer,
+            fixed_partition: fixed_partition.map(|partition| partition as usize),
+            turn: producer.0.unsigned_abs() as usize % partitions,
+            sequences: vec![0; partitions],
+            open: BTreeMap::new(),
+            open_bytes: 0,
+            send_by: None,
+            last_line: 0,
+            input_bytes: 0,
+            parcels,
+        };
+        std::thread::spawn(move || {
+            let result = batcher.read(&pieces);
+            if let Err(error) = batcher.seal().and(result) {
+                // If the sender has gone, it has an error of its own to report.
+                let _ = batcher.parcels.blocking_send(Err(error));
+            }
+        });
+        receiver
+    }
+
+    fn read(&mut self, pieces: &Pieces) -> Result<()> {
+        let mut lines = self.plan.layout.lines();
+        loop {
+            let Some(piece) = pieces.next(self.send_by)? else {
+                self.seal()?;
+                continue;
+            };
+            lines.push(&piece);
+            self.input_bytes += piece.len() as u64;
+            let now = time::now();
+            while let Some((number, line)) = lines.next()? {
+                if let Some(record) = self.plan.admit(number, line, now)? {
+                    self.add(&record, now)?;
+                    self.last_line = number;
+                }
+            }
+            if piece.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn add(&mut self, record: &Record, now: i64) -> Result<()> {
+        let by_key = || record.key.as_ref().map(|key| partition_for(key, self.sequences.len()));
+        let chosen = self.fixed_partition.or_else(by_key);
+        let size = self.plan.size_bound(record);
+        let batch = self.open.get(&chosen.unwrap_or(self.turn));
+        if batch.is_some_and(|batch| batch.plain_len() + size > self.plan.batch_target())
+            || self.open_bytes > MAX_PARCEL_BYTES
+        {
+            self.seal()?;
+        }
+        let batch = self.open.entry(chosen.unwrap_or(self.turn));
+        self.plan.push(batch.or_insert_with(|| BatchBuilder::new(self.plan.compression.into())), record, now);
+        self.open_bytes += size;
+        self.send_by.get_or_insert_with(|| Instant::now() + LINGER);
+        Ok(())
+    }
+
+    fn seal(&mut self) -> Result<()> {
+        if self.open.is_empty() {
+            return Ok(());
+        }
+        let batches = std::mem::take(&mut self.open).into_iter().map(|(partition, mut batch)| {
+            let (sequence, records) = (self.sequences[partition], u64::from(batch.record_count().unsigned_abs()));
+            self.sequences[partition] += records;
+            // Sequence numbers wrap from `i32::MAX` to 0.
+            batch.set_producer(self.producer.0, self.producer.1, sequence as i32 & i32::MAX);
+            (partition as i32, SealedBatch { bytes: batch.finish().into(), records, is_first: sequence == 0 })
+        });
+        let parcel = Parcel { batches: batches.collect(), last_line: self.last_line, input_bytes: self.input_bytes };
+        self.turn = (self.turn + 1) % self.sequences.len();
+        (self.open_bytes, self.send_by) = (0, None);
+        self.parcels.blocking_send(Ok(parcel)).map_err(|_| anyhow!("sending has stopped"))
+    }
+}

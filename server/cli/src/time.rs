@@ -1,0 +1,98 @@
+//! Dates and durations as people write them. Times are milliseconds since 1970, and UTC unless they say otherwise.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, NaiveTime, SecondsFormat, Utc};
+
+pub fn now() -> i64 {
+    Utc::now().timestamp_millis()
+}
+
+pub fn format(millis: i64) -> String {
+    DateTime::from_timestamp_millis(millis)
+        .map_or_else(|| format!("{millis} ms"), |time| time.to_rfc3339_opts(SecondsFormat::AutoSi, true))
+}
+
+/// Parses RFC 3339, in which the zone, the seconds or the whole time of day may be left out.
+pub fn parse_date_time(text: &str) -> Option<i64> {
+    // Without a four-digit year in front, 01-02-03 could be read in three ways.
+    if !text.get(..4)?.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    let text = text.to_ascii_uppercase().replace(" UTC", "Z").replacen(' ', "T", 1);
+    let with_time = |format: &str| {
+        DateTime::parse_from_str(&text, &format!("{format}%#z"))
+            .map(|time| time.naive_utc())
+            .or_else(|_| NaiveDateTime::parse_from_str(&text, format))
+    };
+    let time = with_time("%Y-%m-%dT%H:%M:%S%.f")
+        .or_else(|_| with_time("%Y-%m-%dT%H:%M"))
+        .or_else(|_| NaiveDate::parse_from_str(&text, "%Y-%m-%d").map(|date| date.and_time(NaiveTime::MIN)))
+        .ok()?;
+    (time.year() <= 9999).then(|| time.and_utc().timestamp_millis())
+}
+
+/// Parses such as `90s`, `2h` or `1d12h`.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    let mut rest = text;
+    let mut millis = 0_i64;
+    loop {
+        let (number, tail) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit())?);
+        let (unit, tail) = tail.split_at(tail.find(|c: char| c.is_ascii_digit()).unwrap_or(tail.len()));
+        let scale = match unit.trim() {
+            "ms" => 1,
+            "s" => 1000,
+            "m" | "min" => 60_000,
+            "h" => 3_600_000,
+            "d" => 86_400_000,
+            "w" => 7 * 86_400_000,
+            _ => return None,
+        };
+        millis = millis.checked_add(number.parse::<i64>().ok()?.checked_mul(scale)?)?;
+        if tail.is_empty() {
+            return Some(Duration::from_millis(millis.unsigned_abs()));
+        }
+        rest = tail;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_instant_has_many_spellings() {
+        for text in [
+            "2018-02-07",
+            "2018-02-07T00:00",
+            "2018-02-07 00:00:00",
+            "2018-02-07t00:00:00z",
+            "2018-02-07T00:00Z",
+            "2018-02-07 00:00:00 UTC",
+            "2018-02-07T00:00:00.000400Z",
+            "2018-02-07T05:30:00+05:30",
+            "2018-02-07 05:30:00 +0530",
+            "2018-02-06T16:00-08",
+        ] {
+            assert_eq!(parse_date_time(text), Some(1_517_961_600_000), "{text}");
+        }
+        assert_eq!(format(1_517_961_600_250), "2018-02-07T00:00:00.250Z");
+    }
+
+    #[test]
+    fn ambiguous_and_impossible_dates_are_refused() {
+        for text in ["", "01/02/2024", "01-02-03", "2018-02-30", "2018-02", "2018-02-07T25:00", "2018-02-07 01:00 EST"]
+        {
+            assert_eq!(parse_date_time(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn durations_need_units() {
+        assert_eq!(parse_duration("1d12h"), Some(Duration::from_secs(36 * 3600)));
+        assert_eq!(parse_duration("5m250ms"), Some(Duration::from_millis(300_250)));
+        for text in ["", "5", "h", "1h30", "-1h", "1.5h", "1M", "99999999999999999w"] {
+            assert_eq!(parse_duration(text), None, "{text}");
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! `tierlog topic`.
+
+mod change;
+mod show;
+
+use anyhow::{Result, ensure};
+
+use crate::output::excerpt;
+use crate::server::Server;
+
+const MAX_NAME_LENGTH: usize = 249;
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Create a topic
+    Create(change::Create),
+    /// List the topics
+    List(show::List),
+    /// Show a topic's settings, and what is on disk and in the bucket
+    Describe(show::Describe),
+    /// Change a topic's settings, or add partitions
+    Alter(change::Alter),
+    /// Delete a topic, from disk and from the bucket
+    Delete(change::Delete),
+}
+
+#[derive(Debug, clap::Args)]
+struct Common {
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    server: Server,
+}
+
+pub async fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Create(args) => change::create(args).await,
+        Command::List(args) => show::list(args).await,
+        Command::Describe(args) => show::describe(args).await,
+        Command::Alter(args) => change::alter(args).await,
+        Command::Delete(args) => change::delete(args).await,
+    }
+}
+
+/// Most responses have no room for the reason why a name is refused, so it is found here.
+pub fn check_name(name: &str) -> Result<()> {
+    let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    ensure!(
+        name.chars().all(is_legal) && name.len() <= MAX_NAME_LENGTH && !matches!(name, "" | "." | ".."),
+        "'{}' is not a topic name; use 1 to {MAX_NAME_LENGTH} ASCII letters, digits, '.', '_' and '-', other than '.' and '..'",
+        excerpt(name)
+    );
+    Ok(())
+}
