@@ -69,11 +69,15 @@ unpack_from_apt() {
 }
 
 install_from_conda() {
+    conda_create "$tools/conda-$1" "$1" && ln -sf "$tools/conda-$1/bin/$1" "$tools/bin/$1"
+}
+
+# conda_create PREFIX PACKAGE
+conda_create() {
     local conda
     for conda in micromamba mamba conda; do
         has "$conda" || continue
-        "$conda" create --yes --quiet --prefix "$tools/conda-$1" --override-channels --channel conda-forge "$1" &&
-            ln -sf "$tools/conda-$1/bin/$1" "$tools/bin/$1" && return
+        "$conda" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "$2" && return
     done
     return 1
 }

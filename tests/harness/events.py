@@ -44,3 +44,10 @@ def events(
         }
         value = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
         yield Event(user.encode(), value.encode(), timestamp)
+
+
+def blobs(mebibytes: int, seed: int = 0) -> Iterator[Event]:
+    """Yields that much in incompressible events of 16 KiB, for tests that need volume."""
+    rng = random.Random(seed)
+    for number in range(mebibytes * 64):
+        yield Event(b"%d" % number, rng.randbytes(16 << 10), START_MS + number)

@@ -13,6 +13,7 @@ import psutil
 from . import HOST, ROOT, web
 from .minio import ACCESS_KEY, REGION, SECRET_KEY, Bucket
 from .ports import free_port, release_port
+from .raw import RawClient, checked
 from .wait import wait_until
 
 
@@ -51,7 +52,7 @@ class Tierlog:
     """One server. Its ports and directories outlast restarts; its attributes apply at each start.
 
     Without a `bucket` it uses the default one, a folder under `directory`. `wrapper` is a command
-    that runs the server as its only child, such as strace.
+    that runs the server as its only child, such as strace. None in `env` unsets a variable.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class Tierlog:
         *,
         data_dirs: int = 1,
         args: Sequence[str] = (),
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
         wrapper: Sequence[str] = (),
     ) -> None:
         directory.mkdir(parents=True, exist_ok=True)
@@ -78,6 +79,7 @@ class Tierlog:
         self.http_address = f"{HOST}:{self.http_port}"
         self.starts = 0
         self._process: subprocess.Popen[bytes] | None = None
+        self._client: RawClient | None = None
 
     def command(self) -> list[str]:
         command = [str(binary()), "serve", "--listen", self.address, "--http", self.http_address]
@@ -95,11 +97,12 @@ class Tierlog:
         if self.running:
             raise RuntimeError("the server is already running")
         self.starts += 1
+        env = environment() | self.env
         with self._output("out").open("wb") as out, self._output("err").open("wb") as err:
             self._process = subprocess.Popen(
                 self.wrapper + self.command(),
                 cwd=self.directory,
-                env=environment() | self.env,
+                env={name: value for name, value in env.items() if value is not None},
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
@@ -149,6 +152,9 @@ class Tierlog:
         if self._process and self.running:
             os.kill(self.pid, signal.SIGKILL)
             self._process.wait()
+        if self._client:
+            self._client.close()
+            self._client = None
 
     def restart(self, kill: bool = False) -> None:
         if kill:
@@ -178,6 +184,12 @@ class Tierlog:
             raise RuntimeError("the server was never started")
         children = psutil.Process(self._process.pid).children() if self.wrapper else []
         return children[0].pid if children else self._process.pid
+
+    @property
+    def raw(self) -> RawClient:
+        """A Kafka connection to the present process, for one thread."""
+        self._client = self._client or RawClient(self.address)
+        return self._client
 
     def peak_memory(self) -> int:
         """The most bytes ever resident (Linux), or those resident now (elsewhere)."""
@@ -225,6 +237,26 @@ class Tierlog:
     def partition_dir(self, topic: str, index: int = 0) -> Path:
         (path,) = (p for d in self.data_dirs if (p := d / f"{topic}-{index}").is_dir())
         return path
+
+    def segment_files(self, topic: str, suffix: str = ".log") -> list[Path]:
+        return sorted(self.partition_dir(topic).glob(f"[0-9]*{suffix}"))
+
+    def wait_uploaded(self, topic: str) -> None:
+        """Waits, without a flush, until every closed segment is in the bucket."""
+
+        def drained() -> bool:
+            partitions = self.partitions(topic)
+            return all(p["tiered_bytes"] and not p["pending_upload_bytes"] for p in partitions)
+
+        wait_until(drained, f"the uploads of {topic}", timeout=60)
+
+    def offload(self, topic: str) -> None:
+        """Leaves all that the topic holds in the bucket alone. What follows stays on disk."""
+        checked(self.raw.alter(topic, {"local.retention.bytes": 0}))
+        self.flush(topic)
+        if kept := [p for p in self.partitions(topic) if p["local_start_offset"] < p["end_offset"]]:
+            raise AssertionError(f"a flush left records on disk: {kept}")
+        checked(self.raw.alter(topic, {"local.retention.bytes": -2}))
 
     def metrics(self) -> dict[str, float]:
         """Samples by their full name, such as `tierlog_local_bytes{topic="t"}`."""

@@ -1,0 +1,63 @@
+"""What the tests of whole replies share."""
+
+import uuid
+from typing import Any
+
+from harness.codec import Message
+from harness.errors import Error
+from harness.raw import RawClient, checked, only
+from harness.wait import wait_until
+
+# The versions that tierlog serves. Produce is also advertised from 0, as Kafka 4 does.
+SERVED = {
+    "Produce": range(3, 14),
+    "Fetch": range(4, 19),
+    "ListOffsets": range(1, 12),
+    "Metadata": range(14),
+    "OffsetCommit": range(2, 10),
+    "OffsetFetch": range(1, 10),
+    "FindCoordinator": range(7),
+    "ApiVersions": range(5),
+    "CreateTopics": range(2, 8),
+    "DeleteTopics": range(1, 7),
+    "DeleteRecords": range(3),
+    "InitProducerId": range(6),
+    "OffsetForLeaderEpoch": range(2, 5),
+    "DescribeConfigs": range(1, 5),
+    "AlterConfigs": range(3),
+    "DescribeLogDirs": range(1, 5),
+    "CreatePartitions": range(4),
+    "IncrementalAlterConfigs": range(2),
+    "DescribeCluster": range(3),
+}
+
+NOT_ASKED = -(2**31)
+UNKNOWN_ID = uuid.UUID(int=77)
+
+
+def reply(**fields: Any) -> Message:
+    """A whole reply that is neither throttled nor failed, unless `fields` says so."""
+    return {"throttle_time_ms": 0, "error_code": 0, **fields}
+
+
+def unique(prefix: str) -> str:
+    return f"{prefix}-{uuid.uuid4().hex[:8]}"
+
+
+def node(raw: RawClient) -> Message:
+    return only(raw.call("Metadata", 12, topics=[])["brokers"])
+
+
+def new_group(raw: RawClient) -> str:
+    """The name of an unused group whose coordinator is ready."""
+    group = unique("group")
+
+    def ready() -> bool:
+        found = raw.call("FindCoordinator", 3, key=group)
+        if found["error_code"] == Error.COORDINATOR_NOT_AVAILABLE:
+            return False
+        checked(found)
+        return not raw.call("OffsetFetch", 7, group_id=group, topics=None)["error_code"]
+
+    wait_until(ready, "the group's coordinator")
+    return group
