@@ -1,3 +1,22 @@
 //! Internal to tierlog: record batches and the log on local disk.
+//!
+//! Everything here is synchronous, and knows no bucket and no socket. The clock and the disk are handed in.
 
 pub mod batch;
+mod clock;
+pub mod disk;
+mod epochs;
+mod error;
+pub mod format;
+mod log;
+mod producers;
+mod segment;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+
+pub use clock::{Clock, SystemClock};
+pub use epochs::Epochs;
+pub use error::{AtPath, LogError};
+pub use log::{AppendError, Appended, Checkpoint, Log, LogConfig, LogState, SyncJob};
+pub use producers::{Producers, SequenceError};
+pub use segment::{Extent, Region, Scanner, Segment, Wait};

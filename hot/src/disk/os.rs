@@ -1,0 +1,159 @@
+//! Every call that differs between operating systems, and all of tierlog's `unsafe`.
+//!
+//! Linux gets the fast calls. Other Unix systems get `portable`, which is compiled and tested on Linux too.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+
+use bytes::Bytes;
+#[cfg(target_os = "linux")]
+pub use linux::*;
+#[cfg(not(target_os = "linux"))]
+pub use portable::*;
+
+use super::Space;
+
+pub fn map(file: &File) -> io::Result<Bytes> {
+    // SAFETY: only indexes of sealed segments are mapped. They are never written again, and the data directory is
+    // locked against a second process.
+    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(file) }?))
+}
+
+#[allow(clippy::unnecessary_cast, reason = "the fields' widths differ between systems")]
+pub fn space(file: &File) -> io::Result<Space> {
+    let mut stats = MaybeUninit::<libc::statvfs>::uninit();
+    // SAFETY: the descriptor is open, and `stats` is read only after the call has filled it.
+    let stats = unsafe {
+        if libc::fstatvfs(file.as_raw_fd(), stats.as_mut_ptr()) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        stats.assume_init()
+    };
+    let bytes = |blocks: u64| blocks.saturating_mul(stats.f_frsize as u64);
+    Ok(Space { total_bytes: bytes(stats.f_blocks as u64), usable_bytes: bytes(stats.f_bavail as u64) })
+}
+
+/// Lifts the soft limit on open files as far as the system allows.
+pub fn raise_open_file_limit() {
+    // macOS reports an infinite hard limit, and refuses to grant it.
+    const CEILINGS: [libc::rlim_t; 2] = [1 << 20, 10_240];
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls get a pointer to a live `rlimit`.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) != 0 {
+            return;
+        }
+        for ceiling in CEILINGS {
+            let raised = libc::rlimit { rlim_cur: limit.rlim_max.min(ceiling).max(limit.rlim_cur), ..limit };
+            if libc::setrlimit(libc::RLIMIT_NOFILE, &raw const raised) == 0 {
+                return;
+            }
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod linux {
+    use std::fs::File;
+    use std::io;
+    use std::ops::Range;
+    use std::os::fd::{AsRawFd, BorrowedFd};
+
+    /// Sends part of `range` to a socket without copying it through this process. Returns how much was sent.
+    pub fn send_file(socket: BorrowedFd<'_>, file: &File, range: Range<u64>) -> io::Result<usize> {
+        let mut position = range.start as libc::off_t;
+        let len = (range.end - range.start) as usize;
+        // SAFETY: both descriptors are borrowed for the call, and `position` outlives it.
+        let sent = unsafe { libc::sendfile(socket.as_raw_fd(), file.as_raw_fd(), &raw mut position, len) };
+        usize::try_from(sent).map_err(|_| io::Error::last_os_error())
+    }
+
+    pub fn read_cached_at(file: &File, buffer: &mut [u8], position: u64) -> bool {
+        let target = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        // SAFETY: `target` describes `buffer`, which is exclusively borrowed for the call.
+        let read =
+            unsafe { libc::preadv2(file.as_raw_fd(), &raw const target, 1, position as libc::off_t, libc::RWF_NOWAIT) };
+        usize::try_from(read) == Ok(buffer.len())
+    }
+
+    pub fn prefetch(file: &File, range: Range<u64>) {
+        let (start, len) = (range.start as libc::off_t, (range.end - range.start) as libc::off_t);
+        // SAFETY: the call takes no pointer, and is only advice.
+        unsafe { libc::posix_fadvise(file.as_raw_fd(), start, len, libc::POSIX_FADV_WILLNEED) };
+    }
+
+    /// Makes the calling thread give way to the process's other threads.
+    pub fn lower_thread_priority() {
+        // SAFETY: the call takes no pointer. On Linux it affects the calling thread alone.
+        unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 10) };
+    }
+}
+
+#[cfg(any(test, not(target_os = "linux")))]
+mod portable {
+    use std::fs::File;
+    use std::io::{self, Write};
+    use std::ops::Range;
+    use std::os::fd::BorrowedFd;
+    use std::os::unix::fs::FileExt;
+
+    const COPY_BYTES: u64 = 256 << 10;
+
+    /// Sends part of `range` to a socket. Returns how much was sent.
+    pub fn send_file(socket: BorrowedFd<'_>, file: &File, range: Range<u64>) -> io::Result<usize> {
+        let mut buffer = vec![0; (range.end - range.start).min(COPY_BYTES) as usize];
+        file.read_exact_at(&mut buffer, range.start)?;
+        File::from(socket.try_clone_to_owned()?).write(&buffer)
+    }
+
+    /// With no way to ask, every read is taken to block.
+    pub fn read_cached_at(_: &File, _: &mut [u8], _: u64) -> bool {
+        false
+    }
+
+    pub fn prefetch(_: &File, _: Range<u64>) {}
+
+    /// Priorities are per process here, so there is nothing to lower.
+    pub fn lower_thread_priority() {}
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::os::fd::AsFd;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn native_and_portable_calls_agree() {
+        let contents: Vec<u8> = (0..1_000_000u32).map(|n| (n % 251) as u8).collect();
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&contents).unwrap();
+
+        for send in [send_file, portable::send_file] {
+            let (sender, mut receiver) = UnixStream::pair().unwrap();
+            let reader = std::thread::spawn(move || {
+                portable::lower_thread_priority();
+                let mut received = Vec::new();
+                receiver.read_to_end(&mut received).map(|_| received)
+            });
+            let mut range = 17..900_000;
+            while !range.is_empty() {
+                range.start += send(sender.as_fd(), &file, range.clone()).unwrap() as u64;
+            }
+            drop(sender);
+            assert!(reader.join().unwrap().unwrap() == contents[17..900_000]);
+        }
+
+        portable::prefetch(&file, 0..100);
+        for read in [read_cached_at, portable::read_cached_at] {
+            let mut buffer = [0; 8];
+            assert!(!read(&file, &mut buffer, 300) || buffer == contents[300..308]);
+            assert!(!read(&file, &mut buffer, 999_999));
+        }
+    }
+}

@@ -1,0 +1,56 @@
+use serde::{Deserialize, Serialize};
+
+/// Where each leader epoch began to write, as (epoch, first offset), oldest first.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Epochs(Vec<(i32, i64)>);
+
+impl Epochs {
+    /// Notes that `epoch` writes from `offset` on. An epoch that wrote nothing is replaced.
+    pub(crate) fn begin(&mut self, epoch: i32, offset: i64) {
+        if self.0.last().is_some_and(|&(latest, _)| latest >= epoch) {
+            return;
+        }
+        self.0.pop_if(|(_, start)| *start >= offset);
+        self.0.push((epoch, offset));
+    }
+
+    pub(crate) fn forget_before(&mut self, offset: i64) {
+        let ended = self.0.partition_point(|&(_, start)| start <= offset).saturating_sub(1);
+        self.0.drain(..ended);
+    }
+
+    /// The epoch that wrote, or will write, `offset`.
+    pub fn epoch_at(&self, offset: i64) -> Option<i32> {
+        self.0.iter().rev().find(|&&(_, start)| start <= offset).map(|&(epoch, _)| epoch)
+    }
+
+    /// The greatest known epoch up to `epoch` and the offset at which it ended; `None` for an epoch yet to come.
+    pub fn end_of(&self, epoch: i32, log_end: i64) -> Option<(i32, i64)> {
+        let later = self.0.partition_point(|&(known, _)| known <= epoch);
+        let floor = later.checked_sub(1).map_or(epoch, |index| self.0[index].0);
+        match self.0.get(later) {
+            _ if epoch < 0 => None,
+            Some(&(_, next_start)) => Some((floor, next_start)),
+            None => (later > 0 && floor == epoch).then_some((epoch, log_end)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_epoch_ends_where_the_next_begins() {
+        let mut epochs = Epochs::default();
+        for (epoch, offset) in [(1, 0), (2, 10), (3, 10), (5, 20), (5, 25)] {
+            epochs.begin(epoch, offset);
+        }
+        let ends: Vec<_> = (-1..=6).map(|epoch| epochs.end_of(epoch, 30)).collect();
+        let known = [(0, 0), (1, 10), (1, 10), (3, 20), (3, 20), (5, 30)].map(Some);
+        assert_eq!(ends, [&[None], &known[..], &[None]].concat());
+
+        epochs.forget_before(15);
+        assert_eq!([5, 15, 20].map(|offset| epochs.epoch_at(offset)), [None, Some(3), Some(5)]);
+    }
+}

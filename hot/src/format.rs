@@ -1,0 +1,106 @@
+//! The envelope of everything that tierlog itself defines, on disk and in the bucket:
+//! the line `tierlog <kind> <version> <CRC-32C of the JSON, in hex>`, then one line of JSON.
+
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::disk::{self, Disk};
+use crate::{AtPath, LogError};
+
+/// The most bytes that one document may have.
+pub const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
+
+pub trait Document: Serialize + DeserializeOwned {
+    const KIND: &'static str;
+    const VERSION: u32;
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum FormatError {
+    #[error("{0}")]
+    Damaged(String),
+    #[error("it has format version {0}, which this tierlog does not know")]
+    UnknownVersion(u32),
+}
+
+impl FormatError {
+    pub fn at(self, path: &Path) -> LogError {
+        match self {
+            Self::Damaged(reason) => LogError::damaged(path, reason),
+            Self::UnknownVersion(version) => LogError::UnknownVersion { path: path.into(), version },
+        }
+    }
+}
+
+pub fn encode<D: Document>(document: &D) -> Vec<u8> {
+    let json = serde_json::to_vec(document).expect("documents hold only what JSON can express");
+    let heading = format!("tierlog {} {} {:08x}\n", D::KIND, D::VERSION, crc32c::crc32c(&json));
+    [heading.as_bytes(), &json, b"\n"].concat()
+}
+
+pub fn decode<D: Document>(bytes: &[u8]) -> Result<D, FormatError> {
+    let foreign = || FormatError::Damaged(format!("it is not a tierlog {} document", D::KIND));
+    let heading_len = bytes.iter().position(|&byte| byte == b'\n').ok_or_else(foreign)?;
+    let mut words = str::from_utf8(&bytes[..heading_len]).map_err(|_| foreign())?.split(' ');
+    if (words.next(), words.next()) != (Some("tierlog"), Some(D::KIND)) {
+        return Err(foreign());
+    }
+    let version = words.next().and_then(|word| word.parse().ok()).ok_or_else(foreign)?;
+    if version != D::VERSION {
+        return Err(FormatError::UnknownVersion(version));
+    }
+    let checksum = words.next().and_then(|word| u32::from_str_radix(word, 16).ok());
+    let json = bytes[heading_len + 1..]
+        .strip_suffix(b"\n")
+        .filter(|json| Some(crc32c::crc32c(json)) == checksum)
+        .ok_or_else(|| FormatError::Damaged("it fails its checksum".into()))?;
+    serde_json::from_slice(json).map_err(|error| FormatError::Damaged(error.to_string()))
+}
+
+/// The document in the file, or `None` if there is no such file.
+pub fn load<D: Document>(disk: &dyn Disk, path: &Path) -> Result<Option<D>, LogError> {
+    match disk::read(disk, path, MAX_DOCUMENT_BYTES).at(path) {
+        Ok(bytes) => decode(&bytes).map(Some).map_err(|error| error.at(path)),
+        Err(error) if error.is_not_found() => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Replaces the file atomically and durably.
+pub fn store<D: Document>(disk: &dyn Disk, path: &Path, document: &D) -> Result<(), LogError> {
+    disk::replace(disk, path, &encode(document)).at(path)?;
+    path.parent().map_or(Ok(()), |dir| disk.sync_dir(dir).at(dir))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, PartialEq, Serialize, serde::Deserialize)]
+    struct Note(String);
+
+    impl Document for Note {
+        const KIND: &'static str = "note";
+        const VERSION: u32 = 1;
+    }
+
+    #[test]
+    fn damage_never_decodes_to_another_value() {
+        let note = Note("two\nlines".into());
+        let bytes = encode(&note);
+        assert_eq!(decode(&bytes).as_ref(), Ok(&note));
+        for position in 0..bytes.len() {
+            assert!(decode::<Note>(&bytes[..position]).is_err());
+            let mut flipped = bytes.clone();
+            flipped[position] ^= 1;
+            assert!(decode::<Note>(&flipped).is_err());
+        }
+    }
+
+    #[test]
+    fn a_newer_version_is_told_from_damage() {
+        assert_eq!(decode::<Note>(b"tierlog note 2 anything\n"), Err(FormatError::UnknownVersion(2)));
+    }
+}

@@ -1,0 +1,111 @@
+//! Syncs and checkpoints: planned under the log's lock, run without it, and reported back.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Log, LogState};
+use crate::disk::{Disk, DiskFile};
+use crate::segment::Indexes;
+use crate::{AtPath, Extent, LogError, Segment};
+
+/// Makes everything appended so far durable. One job covers any number of appends: this is group commit.
+#[derive(Debug)]
+pub struct SyncJob {
+    disk: Arc<dyn Disk>,
+    files: Vec<(Arc<Segment>, Arc<dyn DiskFile>)>,
+    /// Set when a segment has been created since the last sync.
+    dir: Option<Arc<Path>>,
+    active_base_offset: i64,
+    end_offset: i64,
+}
+
+impl SyncJob {
+    /// After an error the log must not be used again: a later sync can succeed although data was lost.
+    pub fn run(&self) -> Result<(), LogError> {
+        for (segment, file) in &self.files {
+            file.sync().at(segment.path())?;
+        }
+        self.dir.as_ref().map_or(Ok(()), |dir| self.disk.sync_dir(dir).at(dir))
+    }
+}
+
+/// Writes the indexes and summaries of the closed segments and of the active one.
+#[derive(Debug)]
+pub struct Checkpoint {
+    disk: Arc<dyn Disk>,
+    dir: Arc<Path>,
+    /// The active segment comes last. Its summary carries the log's state once the others are evicted.
+    parts: Vec<Part>,
+}
+
+#[derive(Debug)]
+struct Part {
+    segment: Arc<Segment>,
+    extent: Extent,
+    indexes: Indexes<Vec<u8>>,
+    state: LogState,
+}
+
+impl Checkpoint {
+    /// Must follow a successful [`SyncJob`] planned at the same time or later. May be planned again after an error.
+    pub fn run(&self) -> Result<(), LogError> {
+        for part in &self.parts {
+            part.segment.write_summary(part.extent, &part.indexes, part.state.clone())?;
+        }
+        self.disk.sync_dir(&self.dir).at(&self.dir)
+    }
+}
+
+impl Log {
+    pub fn needs_sync(&self) -> bool {
+        self.synced_offset < self.end_offset() || self.durable_base_offset < self.active.base_offset()
+    }
+
+    pub fn plan_sync(&self) -> Result<SyncJob, LogError> {
+        let mut files = Vec::new();
+        for segment in self.closed.iter().map(|(segment, _)| segment).chain([&self.active]) {
+            let extent = segment.extent();
+            if extent.bytes > 0 && extent.end_offset > self.synced_offset {
+                files.push((segment.clone(), segment.file()?));
+            }
+        }
+        let active_base_offset = self.active.base_offset();
+        let dir = (self.durable_base_offset < active_base_offset).then(|| self.dir.clone());
+        Ok(SyncJob { disk: self.disk.clone(), files, dir, active_base_offset, end_offset: self.end_offset() })
+    }
+
+    pub fn finish_sync(&mut self, job: &SyncJob) {
+        self.synced_offset = job.end_offset;
+        self.durable_base_offset = job.active_base_offset;
+    }
+
+    /// Whether a closed segment waits for a checkpoint to seal it.
+    pub fn needs_sealing(&self) -> bool {
+        !self.closed.is_empty()
+    }
+
+    /// Whether recovery would have anything to scan.
+    pub fn needs_checkpoint(&self) -> bool {
+        self.checkpointed_offset < self.end_offset() || self.checkpointed_base_offset < self.active.base_offset()
+    }
+
+    pub fn plan_checkpoint(&self) -> Checkpoint {
+        let part = |segment: &Arc<Segment>, state: &LogState| {
+            let (extent, indexes) = segment.snapshot();
+            Part { segment: segment.clone(), extent, indexes, state: state.clone() }
+        };
+        let closed = self.closed.iter().map(|(segment, state)| part(segment, state));
+        let parts = closed.chain([part(&self.active, &self.state)]).collect();
+        Checkpoint { disk: self.disk.clone(), dir: self.dir.clone(), parts }
+    }
+
+    pub fn finish_checkpoint(&mut self, checkpoint: &Checkpoint) {
+        let Some((active, closed)) = checkpoint.parts.split_last() else { return };
+        for (segment, _) in self.closed.drain(..closed.len()) {
+            segment.seal();
+            self.sealed.push_back(segment);
+        }
+        self.checkpointed_offset = active.extent.end_offset;
+        self.checkpointed_base_offset = active.extent.base_offset;
+    }
+}

@@ -1,0 +1,263 @@
+//! A partition's segments on local disk.
+//!
+//! A `Log` is meant to sit behind a lock, so none of its methods waits for a sync or a read. Slow work is handed out:
+//! a [`SyncJob`] and a [`Checkpoint`] are run without the lock, one at a time, and then reported back; reads go to a
+//! [`Segment`].
+
+mod flush;
+mod recovery;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use flush::{Checkpoint, SyncJob};
+use serde::{Deserialize, Serialize};
+
+use crate::batch::{Accepted, Header};
+use crate::disk::Disk;
+use crate::{AtPath, Epochs, LogError, Producers, Segment, SequenceError};
+
+/// How many sealed segments of one log may be open for reading.
+const MAX_OPEN_SEALED: usize = 8;
+/// With this many closed segments waiting for their sync, writers should wait too.
+const MAX_UNSEALED: usize = 16;
+
+#[derive(Debug, Clone, Copy)]
+pub struct LogConfig {
+    /// At most `i32::MAX`, the largest position that an index can hold.
+    pub segment_bytes: u64,
+    pub segment_ms: i64,
+    pub index_interval_bytes: u32,
+}
+
+/// What must be known at an offset to carry on from it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogState {
+    pub producers: Producers,
+    pub epochs: Epochs,
+}
+
+impl LogState {
+    fn record(&mut self, batch: &Header, now_ms: i64) {
+        self.producers.record(batch, now_ms);
+        self.epochs.begin(batch.leader_epoch, batch.base_offset);
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Appended {
+    pub base_offset: i64,
+    pub end_offset: i64,
+    pub max_timestamp: i64,
+    /// The batch was a retry, and these are the offsets of the original.
+    pub is_duplicate: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum AppendError {
+    #[error(transparent)]
+    Sequence(#[from] SequenceError),
+    #[error("the record batch is {size} bytes, above the topic's segment.bytes of {limit}")]
+    LargerThanSegment { size: usize, limit: u64 },
+    #[error(transparent)]
+    Storage(#[from] LogError),
+}
+
+#[derive(Debug)]
+pub struct Log {
+    disk: Arc<dyn Disk>,
+    dir: Arc<Path>,
+    /// Oldest first and without gaps: `sealed`, then `closed`, then `active`.
+    sealed: VecDeque<Arc<Segment>>,
+    closed: VecDeque<(Arc<Segment>, LogState)>,
+    active: Arc<Segment>,
+    state: LogState,
+    leader_epoch: i32,
+    bytes: u64,
+    synced_offset: i64,
+    /// The base offset of the newest segment whose file name is durable.
+    durable_base_offset: i64,
+    /// The end offset in the newest summary, and that summary's segment.
+    checkpointed_offset: i64,
+    checkpointed_base_offset: i64,
+    /// A failed append left bytes at the end of the active file that could not be cut yet.
+    has_partial_write: bool,
+    recently_read: VecDeque<Arc<Segment>>,
+}
+
+impl Log {
+    /// Creates an empty log in an existing directory, durably.
+    pub fn create(disk: Arc<dyn Disk>, dir: &Path) -> Result<Self, LogError> {
+        let active = Segment::create(disk.clone(), dir, 0)?;
+        disk.sync_dir(dir).at(dir)?;
+        Ok(Self::assemble(disk, dir, VecDeque::new(), Arc::new(active), LogState::default()))
+    }
+
+    fn assemble(
+        disk: Arc<dyn Disk>,
+        dir: &Path,
+        sealed: VecDeque<Arc<Segment>>,
+        active: Arc<Segment>,
+        state: LogState,
+    ) -> Self {
+        let extent = active.extent();
+        Self {
+            bytes: sealed.iter().map(|segment| segment.extent().bytes).sum::<u64>() + extent.bytes,
+            synced_offset: extent.end_offset,
+            durable_base_offset: extent.base_offset,
+            checkpointed_offset: extent.end_offset,
+            checkpointed_base_offset: extent.base_offset,
+            disk,
+            dir: dir.into(),
+            sealed,
+            closed: VecDeque::new(),
+            active,
+            state,
+            leader_epoch: 0,
+            has_partial_write: false,
+            recently_read: VecDeque::new(),
+        }
+    }
+
+    /// Stamps later appends with `epoch`.
+    pub fn lead(&mut self, epoch: i32) {
+        self.leader_epoch = epoch;
+        self.state.epochs.begin(epoch, self.end_offset());
+    }
+
+    pub fn append(&mut self, batch: &Accepted, config: &LogConfig, now_ms: i64) -> Result<Appended, AppendError> {
+        let size = batch.header.len;
+        if size as u64 > config.segment_bytes {
+            return Err(AppendError::LargerThanSegment { size, limit: config.segment_bytes });
+        }
+        let count = i64::from(batch.header.record_count);
+        if let Some(original) = self.state.producers.check(&batch.header)? {
+            let (base_offset, max_timestamp) = (original.base_offset, original.max_timestamp);
+            return Ok(Appended { base_offset, end_offset: base_offset + count, max_timestamp, is_duplicate: true });
+        }
+
+        let extent = self.active.extent();
+        let overflows_index = extent.end_offset + count - extent.base_offset > i32::MAX.into();
+        let is_old = now_ms - extent.first_append_ms >= config.segment_ms;
+        if extent.bytes + size as u64 > config.segment_bytes || overflows_index || is_old {
+            self.roll()?;
+        }
+
+        self.cut_partial_write()?;
+        let header = Header { base_offset: extent.end_offset, leader_epoch: self.leader_epoch, ..batch.header };
+        if let Err(error) = self.active.file()?.append(&header.encode(), &batch.payload).at(self.active.path()) {
+            self.has_partial_write = true;
+            return Err(error.into());
+        }
+        self.active.note_batch(&header, config.index_interval_bytes, now_ms);
+        self.state.record(&header, now_ms);
+        self.bytes += size as u64;
+        let (base_offset, end_offset) = (header.base_offset, header.end_offset());
+        Ok(Appended { base_offset, end_offset, max_timestamp: header.max_timestamp, is_duplicate: false })
+    }
+
+    fn cut_partial_write(&mut self) -> Result<(), LogError> {
+        if self.has_partial_write {
+            self.active.file()?.truncate(self.active.extent().bytes).at(self.active.path())?;
+            self.has_partial_write = false;
+        }
+        Ok(())
+    }
+
+    /// Closes the active segment, unless it is empty. The next checkpoint seals it.
+    pub fn roll(&mut self) -> Result<(), LogError> {
+        let extent = self.active.extent();
+        if extent.bytes == 0 {
+            return Ok(());
+        }
+        self.cut_partial_write()?;
+        let next = Arc::new(Segment::create(self.disk.clone(), &self.dir, extent.end_offset)?);
+        self.active.close();
+        self.closed.push_back((std::mem::replace(&mut self.active, next), self.state.clone()));
+        Ok(())
+    }
+
+    /// The first offset on this disk.
+    pub fn start_offset(&self) -> i64 {
+        self.segments().next().unwrap_or(&self.active).base_offset()
+    }
+
+    pub fn end_offset(&self) -> i64 {
+        self.active.extent().end_offset
+    }
+
+    /// Everything below this offset survives a power cut.
+    pub fn synced_offset(&self) -> i64 {
+        self.synced_offset
+    }
+
+    /// Where the sealed segments end.
+    pub fn sealed_offset(&self) -> i64 {
+        self.closed.front().map_or(&self.active, |(segment, _)| segment).base_offset()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn epochs(&self) -> &Epochs {
+        &self.state.epochs
+    }
+
+    pub fn active(&self) -> &Segment {
+        &self.active
+    }
+
+    /// Oldest first, the active one last.
+    pub fn segments(&self) -> impl DoubleEndedIterator<Item = &Arc<Segment>> {
+        self.sealed.iter().chain(self.closed.iter().map(|(segment, _)| segment)).chain([&self.active])
+    }
+
+    /// The segment that holds `offset`, for reading; the active one for the end offset and beyond.
+    pub fn segment_at(&mut self, offset: i64) -> Option<Arc<Segment>> {
+        if offset >= self.sealed_offset() {
+            return self.segments().rev().find(|segment| segment.base_offset() <= offset).cloned();
+        }
+        let index = self.sealed.partition_point(|segment| segment.base_offset() <= offset).checked_sub(1)?;
+        let segment = self.sealed[index].clone();
+        self.recently_read.retain(|other| !Arc::ptr_eq(other, &segment));
+        if self.recently_read.len() == MAX_OPEN_SEALED {
+            self.recently_read.pop_front()?.release();
+        }
+        self.recently_read.push_back(segment.clone());
+        Some(segment)
+    }
+
+    /// Closes files that are not needed for a sync. Readers open them again.
+    pub fn release_files(&mut self) {
+        self.recently_read.drain(..).for_each(|segment| segment.release());
+        if self.checkpointed_offset == self.end_offset() {
+            self.active.release();
+        }
+    }
+
+    /// Gives up the sealed segments that end at or below `offset`. The caller removes their files, in order.
+    pub fn take_segments_below(&mut self, offset: i64) -> Vec<Arc<Segment>> {
+        let count = self.sealed.partition_point(|segment| segment.extent().end_offset <= offset);
+        let taken: Vec<_> = self.sealed.drain(..count).collect();
+        self.bytes -= taken.iter().map(|segment| segment.extent().bytes).sum::<u64>();
+        self.recently_read.retain(|segment| segment.extent().end_offset > offset);
+        taken
+    }
+
+    pub fn forget_epochs_before(&mut self, offset: i64) {
+        self.state.epochs.forget_before(offset);
+    }
+
+    pub fn forget_producers_idle_since(&mut self, cutoff_ms: i64) {
+        self.state.producers.forget_idle_since(cutoff_ms);
+    }
+
+    /// Whether rolls are outrunning the disk.
+    pub fn is_backlogged(&self) -> bool {
+        self.closed.len() >= MAX_UNSEALED
+    }
+}

@@ -1,0 +1,36 @@
+//! The `.summary` file beside a segment: what is known about its synced prefix.
+//!
+//! It is written only after that prefix is synced, so recovery trusts the prefix and scans the rest. Index files are
+//! never synced; their checksums here tell whether they must be rebuilt.
+
+use serde::{Deserialize, Serialize};
+
+use super::Extent;
+use crate::LogState;
+use crate::format::Document;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Summary {
+    pub extent: Extent,
+    pub offset_index: Digest,
+    pub time_index: Digest,
+    /// As of the end of `extent`.
+    pub state: LogState,
+}
+
+impl Document for Summary {
+    const KIND: &'static str = "segment-summary";
+    const VERSION: u32 = 1;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Digest {
+    pub bytes: usize,
+    pub crc: u32,
+}
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { bytes: bytes.len(), crc: crc32c::crc32c(bytes) }
+    }
+}
