@@ -1,1 +1,85 @@
-//! Internal to tierlog: the log in the bucket, and reads that span both tiers
+//! Internal to tierlog: the log in the bucket, and reads that span both tiers.
+//!
+//! [`TieredLog`] is one partition across disk and bucket. [`Tier`] is what all partitions share.
+
+pub mod bucket;
+mod cold;
+mod error;
+mod folder;
+pub mod journal;
+mod log;
+pub mod manifest;
+mod segment;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+
+use std::sync::Arc;
+
+pub use cold::{Arrival, Miss};
+pub use error::TierError;
+pub use folder::Folder;
+pub use log::{LocalRetention, Read, ReadRequest, Records, Retention, Status, TieredLog};
+pub use segment::{NewSegment, SegmentIndex, SegmentWriter};
+use tierlog_hot::Clock;
+use tierlog_hot::disk::Disk;
+
+use crate::bucket::Bucket;
+use crate::cold::Cold;
+
+#[derive(Debug, Clone, Copy)]
+pub struct TierConfig {
+    /// The budget for cached chunks and indexes, read-ahead, and cold records on their way to clients.
+    pub cache_bytes: u64,
+    /// How long a retired object stays readable.
+    pub delete_delay_ms: i64,
+    /// The least size of a chunk, the unit of checksums and cold reads.
+    pub chunk_bytes: usize,
+    /// The most entries in a manifest's root, and in one of its pages.
+    pub page_entries: usize,
+}
+
+impl Default for TierConfig {
+    fn default() -> Self {
+        Self { cache_bytes: 256 << 20, delete_delay_ms: 15 * 60_000, chunk_bytes: 256 << 10, page_entries: 128 }
+    }
+}
+
+#[derive(Debug)]
+pub struct Tier {
+    pub bucket: Bucket,
+    pub disk: Arc<dyn Disk>,
+    pub clock: Arc<dyn Clock>,
+    pub config: TierConfig,
+    cold: Cold,
+}
+
+impl Tier {
+    pub fn new(bucket: Bucket, disk: Arc<dyn Disk>, clock: Arc<dyn Clock>, config: TierConfig) -> Arc<Self> {
+        Arc::new(Self { cold: Cold::new(bucket.clone(), config.cache_bytes), bucket, disk, clock, config })
+    }
+
+    /// Releases what cold readers have abandoned. Call it about once a second.
+    pub fn tidy(&self) {
+        self.cold.tidy();
+    }
+
+    /// How much of the cold-read budget is in use.
+    pub fn cold_memory_bytes(&self) -> u64 {
+        self.cold.memory_bytes()
+    }
+}
+
+/// Runs work that may wait for the disk away from the async threads.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    joined(tokio::task::spawn_blocking(work)).await
+}
+
+/// The result of a task that nobody aborts.
+pub async fn joined<T>(task: tokio::task::JoinHandle<T>) -> T {
+    match task.await.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down, and is about to drop the caller too.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}

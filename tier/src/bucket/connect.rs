@@ -1,0 +1,155 @@
+//! From a bucket URL to a store. Nothing here sends a request to the bucket.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_config::environment::EnvironmentVariableRegionProvider;
+use aws_config::meta::region::RegionProviderChain;
+use aws_config::profile::ProfileFileRegionProvider;
+use object_store::aws::{AmazonS3Builder, AwsCredentialProvider};
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{BackoffConfig, ClientOptions, ObjectStore, RetryConfig};
+use url::Url;
+
+use super::credentials::ChainCredentials;
+use super::{Bucket, Kind};
+use crate::TierError;
+
+pub(super) const DEFAULT_REGION: &str = "us-east-1";
+
+/// What it takes to create an S3 bucket, which the store cannot do.
+#[derive(Debug)]
+pub(super) struct S3 {
+    pub name: String,
+    pub endpoint: Option<String>,
+    pub region: String,
+    pub credentials: AwsCredentialProvider,
+    pub client: ClientOptions,
+}
+
+impl Bucket {
+    /// `url` is `s3://`, `gs://`, `az://`, `file://` or a path. A missing folder is created.
+    pub async fn open(url: &str, s3_endpoint: Option<&str>, timeout: Duration) -> Result<Self, TierError> {
+        let unusable = |reason: String| TierError::Refused(format!("cannot use the bucket {url:?}: {reason}"));
+        let (scheme, rest) = url.split_once("://").unwrap_or(("", url));
+        let (store, url, kind) = match scheme {
+            "" => open_folder(rest.as_ref()),
+            "file" => Url::parse(url)
+                .ok()
+                .and_then(|url| url.to_file_path().ok())
+                .ok_or("write a folder as file:///absolute/path, or as a plain path".into())
+                .and_then(|path| open_folder(&path)),
+            _ => open_remote(scheme, rest, s3_endpoint).await,
+        }
+        .map_err(unusable)?;
+        Ok(Self::new(store, url, kind, timeout))
+    }
+}
+
+type Opened = (Arc<dyn ObjectStore>, String, Kind);
+
+fn text(error: impl ToString) -> String {
+    error.to_string()
+}
+
+fn open_folder(path: &std::path::Path) -> Result<Opened, String> {
+    let path = std::fs::create_dir_all(path).and_then(|()| path.canonicalize()).map_err(text)?;
+    let store = LocalFileSystem::new_with_prefix(&path).map_err(text)?.with_fsync(true).with_automatic_cleanup(true);
+    Ok((Arc::new(store), path.display().to_string(), Kind::Folder(path)))
+}
+
+async fn open_remote(scheme: &str, rest: &str, s3_endpoint: Option<&str>) -> Result<Opened, String> {
+    let rest = rest.trim_end_matches('/');
+    let (name, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+    if !["s3", "gs", "az"].contains(&scheme) {
+        return Err("write it as s3://NAME/PREFIX (with --s3-endpoint for MinIO), gs://, az:// or a path".into());
+    }
+    if !is_plain_name(name) {
+        return Err("the bucket's name may hold only letters, digits, '.', '_' and '-'".into());
+    }
+    let prefix = Path::parse(prefix).map_err(text)?;
+    let (store, kind): (Box<dyn ObjectStore>, _) = match scheme {
+        "gs" => {
+            let builder = GoogleCloudStorageBuilder::from_env().with_bucket_name(name).with_retry(retry());
+            (Box::new(builder.with_client_options(client()).build().map_err(text)?), Kind::Other)
+        }
+        "az" => {
+            let builder = MicrosoftAzureBuilder::from_env().with_container_name(name).with_retry(retry());
+            (Box::new(builder.with_client_options(client()).build().map_err(text)?), Kind::Other)
+        }
+        _ => {
+            let s3 = S3::from_environment(name, s3_endpoint).await?;
+            (Box::new(s3.builder().build().map_err(text)?), Kind::S3(s3))
+        }
+    };
+    Ok((Arc::new(PrefixStore::new(store, prefix)), format!("{scheme}://{rest}"), kind))
+}
+
+fn is_plain_name(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+}
+
+/// `Bucket` sets each request's time-out by its size.
+fn client() -> ClientOptions {
+    ClientOptions::new().with_timeout_disabled().with_connect_timeout(Duration::from_secs(3))
+}
+
+/// Enough for a stale connection or one throttled reply. Callers retry longer trouble, and report it meanwhile.
+fn retry() -> RetryConfig {
+    let backoff =
+        BackoffConfig { init_backoff: Duration::from_millis(50), max_backoff: Duration::from_secs(1), base: 2. };
+    RetryConfig { backoff, max_retries: 2, retry_timeout: Duration::from_secs(2) }
+}
+
+impl S3 {
+    async fn from_environment(name: &str, endpoint: Option<&str>) -> Result<Self, String> {
+        let from_variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let endpoint = endpoint
+            .map(String::from)
+            .or_else(|| from_variable("AWS_ENDPOINT_URL_S3"))
+            .or_else(|| from_variable("AWS_ENDPOINT_URL"));
+        // Away from Amazon, asking EC2's metadata service for a region would only delay the start.
+        let regions = if endpoint.is_some() {
+            RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new())
+                .or_else(ProfileFileRegionProvider::new())
+        } else {
+            RegionProviderChain::default_provider()
+        };
+        let config = aws_config::from_env().region(regions.or_else(DEFAULT_REGION)).load().await;
+
+        let region = config.region().map_or(DEFAULT_REGION.into(), ToString::to_string);
+        if !is_plain_name(&region) {
+            return Err(format!("{region:?} is not a region; correct AWS_REGION"));
+        }
+        let endpoint = endpoint.as_deref().or(config.endpoint_url()).map(parse_endpoint).transpose()?;
+        let chain = config.credentials_provider().ok_or("the AWS credential chain is not available")?;
+        let client = client().with_allow_http(endpoint.as_ref().is_some_and(|url| url.starts_with("http://")));
+        Ok(Self { name: name.into(), endpoint, region, credentials: Arc::new(ChainCredentials::new(chain)), client })
+    }
+
+    fn builder(&self) -> AmazonS3Builder {
+        let builder = AmazonS3Builder::new()
+            .with_bucket_name(&self.name)
+            .with_region(&self.region)
+            .with_credentials(self.credentials.clone())
+            .with_client_options(self.client.clone())
+            .with_retry(retry());
+        match &self.endpoint {
+            Some(endpoint) => builder.with_endpoint(endpoint),
+            None => builder,
+        }
+    }
+}
+
+fn parse_endpoint(endpoint: &str) -> Result<String, String> {
+    let usable = |url: &Url| ["http", "https"].contains(&url.scheme()) && url.as_str().parse::<http::Uri>().is_ok();
+    match Url::parse(endpoint).ok().filter(usable) {
+        Some(url) if url.password().is_some() => Err("the S3 endpoint must not hold a password".into()),
+        Some(url) => Ok(url.as_str().trim_end_matches('/').into()),
+        None => Err(format!("the S3 endpoint {endpoint:?} is not a URL such as http://127.0.0.1:9000")),
+    }
+}

@@ -1,0 +1,239 @@
+//! The object store behind one small interface: every request has a time-out, is counted, and fails with a sentence.
+//!
+//! Keys are relative to the bucket URL. After `Unavailable`, a write may have happened, or may happen yet.
+
+mod connect;
+mod credentials;
+mod diagnosis;
+mod prepare;
+mod writer;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use object_store::path::Path;
+use object_store::{GetOptions, GetResult, GetResultPayload, ObjectStore, ObjectStoreExt, PutMode};
+use tierlog_hot::format::{self, Document, FormatError, MAX_DOCUMENT_BYTES};
+pub use writer::ObjectWriter;
+
+use crate::TierError;
+
+/// On top of the time-out, a request gets a second for every so many bytes.
+const SLOWEST_BYTES_PER_SECOND: u64 = 128 << 10;
+/// S3 deletes at most this many objects in one request.
+const DELETE_BATCH: usize = 1000;
+
+#[derive(Debug, Clone)]
+pub struct Bucket(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    store: Arc<dyn ObjectStore>,
+    url: String,
+    kind: Kind,
+    timeout: Duration,
+    stats: BucketStats,
+}
+
+#[derive(Debug)]
+enum Kind {
+    Folder(PathBuf),
+    S3(connect::S3),
+    Other,
+}
+
+#[derive(Debug, Default)]
+pub struct BucketStats {
+    pub gets: AtomicU64,
+    pub puts: AtomicU64,
+    pub lists: AtomicU64,
+    pub deletes: AtomicU64,
+    pub errors: AtomicU64,
+    pub uploaded_bytes: AtomicU64,
+    pub downloaded_bytes: AtomicU64,
+    /// Whether the latest request got a proper answer.
+    pub is_up: AtomicBool,
+}
+
+impl Bucket {
+    /// A bucket over any store, such as a simulated one.
+    pub fn over(store: Arc<dyn ObjectStore>, url: &str, timeout: Duration) -> Self {
+        Self::new(store, url.into(), Kind::Other, timeout)
+    }
+
+    fn new(store: Arc<dyn ObjectStore>, url: String, kind: Kind, timeout: Duration) -> Self {
+        Self(Arc::new(Inner { store, url, kind, timeout, stats: BucketStats::default() }))
+    }
+
+    /// Without a trailing slash; an absolute path for a folder.
+    pub fn url(&self) -> &str {
+        &self.0.url
+    }
+
+    /// The S3 endpoint, unless it is Amazon's.
+    pub fn endpoint(&self) -> Option<&str> {
+        self.s3()?.endpoint.as_deref()
+    }
+
+    pub fn region(&self) -> Option<&str> {
+        Some(&self.s3()?.region)
+    }
+
+    fn s3(&self) -> Option<&connect::S3> {
+        if let Kind::S3(s3) = &self.0.kind { Some(s3) } else { None }
+    }
+
+    pub fn stats(&self) -> &BucketStats {
+        &self.0.stats
+    }
+
+    /// Writes an object unless the key exists. A retry inside the client can make a success read as `Exists`.
+    pub async fn create(&self, key: &str, bytes: Bytes) -> Result<(), TierError> {
+        self.put(key, bytes, PutMode::Create).await
+    }
+
+    async fn put(&self, key: &str, bytes: Bytes, mode: PutMode) -> Result<(), TierError> {
+        let len = bytes.len() as u64;
+        self.stats().puts.fetch_add(1, Relaxed);
+        self.timed(key, len, self.0.store.put_opts(&Path::from(key), bytes.into(), mode.into())).await?;
+        self.stats().uploaded_bytes.fetch_add(len, Relaxed);
+        Ok(())
+    }
+
+    /// Writes a document under a key that nobody else uses.
+    pub async fn put_document<D: Document>(&self, key: &str, document: &D) -> Result<(), TierError> {
+        self.put(key, format::encode(document).into(), PutMode::Overwrite).await
+    }
+
+    /// The document and its stored size.
+    pub async fn get_document<D: Document>(&self, key: &str) -> Result<(D, usize), TierError> {
+        let response = self.request(key, None).await?;
+        if response.meta.size > MAX_DOCUMENT_BYTES {
+            return Err(TierError::damaged(key, "it is far too large"));
+        }
+        let bytes = self.body(key, response).await?;
+        let document = format::decode(&bytes).map_err(|error| match error {
+            FormatError::Damaged(reason) => TierError::damaged(key, reason),
+            FormatError::UnknownVersion(version) => TierError::UnknownVersion { key: key.into(), version },
+        })?;
+        Ok((document, bytes.len()))
+    }
+
+    /// Exactly `range` of an object.
+    pub async fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes, TierError> {
+        self.body(key, self.request(key, Some(range)).await?).await
+    }
+
+    /// `range` of an object, in pieces as they arrive.
+    pub(crate) async fn stream_range<'a>(
+        &'a self,
+        key: &'a str,
+        range: Range<u64>,
+    ) -> Result<BoxStream<'a, Result<Bytes, TierError>>, TierError> {
+        let response = self.request(key, Some(range)).await?;
+        // A file's stream would cross threads for every 8 KiB.
+        if matches!(response.payload, GetResultPayload::File(..)) {
+            return Ok(stream::once(self.body(key, response)).boxed());
+        }
+        let count = |piece: &Bytes| _ = self.stats().downloaded_bytes.fetch_add(piece.len() as u64, Relaxed);
+        Ok(self.timed_stream(key, response.into_stream()).inspect_ok(count).boxed())
+    }
+
+    async fn request(&self, key: &str, range: Option<Range<u64>>) -> Result<GetResult, TierError> {
+        self.stats().gets.fetch_add(1, Relaxed);
+        let options = GetOptions { range: range.clone().map(Into::into), ..GetOptions::default() };
+        let response = self.timed(key, 0, self.0.store.get_opts(&Path::from(key), options)).await?;
+        if range.is_some_and(|range| range != response.range) {
+            return Err(TierError::damaged(key, diagnosis::TOO_SHORT));
+        }
+        Ok(response)
+    }
+
+    async fn body(&self, key: &str, response: GetResult) -> Result<Bytes, TierError> {
+        let len = response.range.end - response.range.start;
+        let bytes = self.timed(key, len, response.bytes()).await?;
+        self.stats().downloaded_bytes.fetch_add(bytes.len() as u64, Relaxed);
+        if bytes.len() as u64 == len { Ok(bytes) } else { Err(TierError::damaged(key, diagnosis::TOO_SHORT)) }
+    }
+
+    pub async fn exists(&self, key: &str) -> Result<bool, TierError> {
+        self.stats().gets.fetch_add(1, Relaxed);
+        match self.timed(key, 0, self.0.store.head(&Path::from(key))).await {
+            Err(TierError::Missing(_)) => Ok(false),
+            other => other.map(|_| true),
+        }
+    }
+
+    /// The keys under `prefix`, in any order; only those above `after` if it is given.
+    pub fn list<'a>(&'a self, prefix: &'a str, after: Option<&str>) -> BoxStream<'a, Result<String, TierError>> {
+        self.stats().lists.fetch_add(1, Relaxed);
+        let path = Path::from(prefix);
+        let objects = match after {
+            Some(after) => self.0.store.list_with_offset(Some(&path), &Path::from(after)),
+            None => self.0.store.list(Some(&path)),
+        };
+        self.timed_stream(prefix, objects).map_ok(|object| object.location.into()).boxed()
+    }
+
+    /// Keys that are missing already count as deleted.
+    pub async fn delete(&self, keys: &[String]) -> Result<(), TierError> {
+        for batch in keys.chunks(DELETE_BATCH) {
+            self.stats().deletes.fetch_add(1, Relaxed);
+            let paths: Vec<_> = batch.iter().map(|key| Ok(Path::parse(key)?)).collect();
+            let mut outcomes = self.timed_stream(&batch[0], self.0.store.delete_stream(stream::iter(paths).boxed()));
+            while let Some(outcome) = outcomes.next().await {
+                outcome
+                    .map(drop)
+                    .or_else(|error| if let TierError::Missing(_) = error { Ok(()) } else { Err(error) })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes the keys under `prefix` that `condemned` picks, and returns how many there were.
+    pub async fn delete_where(&self, prefix: &str, condemned: impl Fn(&str) -> bool) -> Result<usize, TierError> {
+        let mut count = 0;
+        let mut batches = self.list(prefix, None).try_chunks(DELETE_BATCH);
+        while let Some(mut keys) = batches.try_next().await.map_err(|error| error.1)? {
+            keys.retain(|key| condemned(key));
+            self.delete(&keys).await?;
+            count += keys.len();
+        }
+        Ok(count)
+    }
+
+    async fn timed<T>(
+        &self,
+        key: &str,
+        bytes: u64,
+        request: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T, TierError> {
+        let allowed = self.0.timeout + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND);
+        let outcome = match tokio::time::timeout(allowed, request).await {
+            Ok(outcome) => outcome.map_err(|error| self.diagnose(key, &error)),
+            Err(_) => Err(self.no_answer(allowed)),
+        };
+        let failed = matches!(outcome, Err(TierError::Unavailable(_) | TierError::NoBucket(_)));
+        self.stats().errors.fetch_add(failed.into(), Relaxed);
+        self.stats().is_up.store(!failed, Relaxed);
+        outcome
+    }
+
+    /// Gives each item of a stream its own time-out.
+    fn timed_stream<'a, T: Send + 'a>(
+        &'a self,
+        key: &'a str,
+        items: impl Stream<Item = object_store::Result<T>> + Send + Unpin + 'a,
+    ) -> BoxStream<'a, Result<T, TierError>> {
+        let step = move |mut items: BoxStream<'a, _>| async move {
+            self.timed(key, 0, items.try_next()).await.transpose().map(|item| (item, items))
+        };
+        stream::unfold(items.boxed(), step).boxed()
+    }
+}

@@ -1,0 +1,94 @@
+//! The checks of a first start.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+use object_store::aws::AwsAuthorizer;
+use object_store::client::{HttpConnector, ReqwestConnector};
+
+use super::connect::{DEFAULT_REGION, S3};
+use super::writer::STAGING;
+use super::{Bucket, Kind};
+use crate::TierError;
+
+/// A person is waiting for the first answer.
+const FIRST_ANSWER: Duration = Duration::from_secs(5);
+const PROBE_PREFIX: &str = "probe";
+
+impl Bucket {
+    /// Fails within seconds unless the bucket answers.
+    pub async fn reach(&self) -> Result<(), TierError> {
+        let mut keys = self.list(PROBE_PREFIX, None);
+        tokio::time::timeout(FIRST_ANSWER, keys.try_next()).await.map_err(|_| self.no_answer(FIRST_ANSWER))?.map(drop)
+    }
+
+    /// Creates the bucket if it is missing, and proves that the store refuses to overwrite on request.
+    pub async fn prepare(&self) -> Result<(), TierError> {
+        match (self.reach().await, self.s3()) {
+            (Err(TierError::NoBucket(_)), Some(s3)) => {
+                let created = tokio::time::timeout(FIRST_ANSWER, s3.create_bucket()).await;
+                created.map_err(|_| self.no_answer(FIRST_ANSWER))?.map_err(|reason| {
+                    let url = self.url();
+                    TierError::Refused(format!(
+                        "the bucket {url} does not exist, and creating it failed ({reason}); create it"
+                    ))
+                })?;
+                tracing::info!(bucket = s3.name, "created the bucket");
+            }
+            (outcome, _) => outcome?,
+        }
+
+        let key = format!("{PROBE_PREFIX}/{:032x}", fastrand::u128(..));
+        match self.create(&key, Bytes::from_static(b"first")).await {
+            Ok(()) | Err(TierError::Exists(_)) => {}
+            Err(error) => return Err(error),
+        }
+        let second = self.create(&key, Bytes::from_static(b"second")).await;
+        self.delete(&[key]).await?;
+        match second {
+            Err(TierError::Exists(_)) => Ok(()),
+            Err(error) => Err(error),
+            Ok(()) => Err(TierError::Refused(format!(
+                "the store behind {} ignores create-only writes (If-None-Match), which tierlog needs to keep two \
+                 writers apart; upgrade it or use another",
+                self.url()
+            ))),
+        }
+    }
+
+    /// Removes what killed processes left unfinished in a folder bucket. Call it before any write.
+    pub async fn clear_staging(&self) {
+        if let Kind::Folder(root) = &self.0.kind {
+            let staging = root.join(STAGING);
+            let removal = crate::blocking(move || std::fs::remove_dir_all(staging)).await;
+            if let Err(error) = tierlog_hot::disk::allow_missing(removal) {
+                tracing::warn!(%error, "cannot clear the bucket's staging folder");
+            }
+        }
+    }
+}
+
+impl S3 {
+    async fn create_bucket(&self) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        let Self { name, region, .. } = self;
+        let endpoint = self.endpoint.clone().unwrap_or_else(|| format!("https://s3.{region}.amazonaws.com"));
+        let mut body = String::new();
+        if region != DEFAULT_REGION {
+            body = format!(
+                "<CreateBucketConfiguration><LocationConstraint>{region}</LocationConstraint></CreateBucketConfiguration>"
+            );
+        }
+        let mut request =
+            http::Request::put(format!("{endpoint}/{name}")).header("content-length", body.len()).body(body.into())?;
+        let credential = self.credentials.get_credential().await?;
+        AwsAuthorizer::new(&credential, "s3", region).try_authorize(&mut request, None)?;
+        let status = ReqwestConnector::default().connect(&self.client)?.execute(request).await?.status();
+        // On a conflict someone else has just created it, and the probe that follows tells whether it is usable.
+        if status.is_success() || status == http::StatusCode::CONFLICT {
+            Ok(())
+        } else {
+            Err(status.to_string().into())
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Ranged GETs into verified chunks, within the memory budget.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::Miss;
+use super::shelf::{Promise, Shelf};
+use crate::bucket::Bucket;
+use crate::folder::LOG;
+use crate::manifest::Entry;
+use crate::segment::Chunk;
+use crate::{Folder, SegmentIndex, TierError};
+
+/// Memory is handed out in units of this size.
+const UNIT_BYTES: u64 = 1024;
+const MAX_CONCURRENT_GETS: usize = 128;
+const MAX_WAIT_FOR_MEMORY: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Clone)]
+pub(super) struct Downloads {
+    bucket: Bucket,
+    pub chunks: Arc<Shelf<Bytes>>,
+    memory: Arc<Semaphore>,
+    total_units: u32,
+    /// Chunks that nobody is waiting for start only while less than this is incoming.
+    optional_bytes: u64,
+    gets: Arc<Semaphore>,
+}
+
+/// A chunk's bytes, counted against the budget for as long as anyone refers to them.
+struct Held {
+    bytes: Vec<u8>,
+    _memory: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+type Run = std::collections::VecDeque<(Chunk, Promise<Bytes>)>;
+
+impl Downloads {
+    pub fn new(bucket: Bucket, budget_bytes: u64, chunks: Arc<Shelf<Bytes>>) -> Self {
+        let total_units = (budget_bytes / 8 * 7 / UNIT_BYTES).try_into().unwrap_or(u32::MAX);
+        let (memory, gets) = (Semaphore::new(total_units as usize).into(), Semaphore::new(MAX_CONCURRENT_GETS).into());
+        Self { bucket, chunks, memory, total_units, optional_bytes: budget_bytes / 2, gets }
+    }
+
+    pub fn held_bytes(&self) -> u64 {
+        (u64::from(self.total_units) - self.memory.available_permits() as u64) * UNIT_BYTES
+    }
+
+    pub fn ready(&self, segment: &Entry, number: usize) -> Option<Bytes> {
+        self.chunks.get(&(segment.name.as_str().into(), number))?.ok()
+    }
+
+    /// One chunk that a reader needs now. If it must be downloaded, its successors up to `bytes` come with it.
+    pub fn demand(
+        &self,
+        folder: &Folder,
+        segment: &Entry,
+        index: &SegmentIndex,
+        number: usize,
+        bytes: usize,
+    ) -> Result<Bytes, Miss> {
+        let key = (segment.name.as_str().into(), number);
+        loop {
+            if let Some(found) = self.chunks.get(&key) {
+                return found;
+            }
+            let first = index.chunks[number];
+            let Some(promise) = self.chunks.promise(key.clone(), first.bytes.into()) else { continue };
+            let mut run = Run::from([(first, promise)]);
+            let successors = index.chunks.iter().enumerate().skip(number + 1);
+            run.extend(successors.take_while(|(_, chunk)| chunk.position < first.position + bytes as u64).map_while(
+                |(number, chunk)| {
+                    let promise = self.has_room_for(chunk).then(|| (key.0.clone(), number));
+                    Some((*chunk, self.chunks.promise(promise?, chunk.bytes.into())?))
+                },
+            ));
+            let arrival = self.chunks.get(&key);
+            self.start(folder, segment, run);
+            if let Some(arrival) = arrival {
+                return arrival;
+            }
+        }
+    }
+
+    /// Starts those of `chunks`, numbered from `first_number`, that are absent. False if memory is too short.
+    pub fn prefetch(&self, folder: &Folder, segment: &Entry, first_number: usize, chunks: &[Chunk]) -> bool {
+        let bytes: u64 = chunks.iter().map(|chunk| u64::from(chunk.bytes)).sum();
+        if self.chunks.incoming_bytes() + bytes > self.optional_bytes {
+            return false;
+        }
+        let name: Arc<str> = segment.name.as_str().into();
+        let mut run = Run::new();
+        for (chunk, number) in chunks.iter().zip(first_number..) {
+            match self.chunks.promise((name.clone(), number), chunk.bytes.into()) {
+                Some(promise) => run.push_back((*chunk, promise)),
+                None => self.start(folder, segment, std::mem::take(&mut run)),
+            }
+        }
+        self.start(folder, segment, run);
+        true
+    }
+
+    fn has_room_for(&self, chunk: &Chunk) -> bool {
+        self.chunks.incoming_bytes() + u64::from(chunk.bytes) <= self.optional_bytes
+    }
+
+    fn start(&self, folder: &Folder, segment: &Entry, mut run: Run) {
+        if run.is_empty() {
+            return;
+        }
+        let (downloads, key) = (self.clone(), folder.key(&segment.name, LOG));
+        tokio::spawn(async move {
+            if let Err(error) = downloads.fetch(&key, &mut run).await {
+                run.into_iter().for_each(|(_, promise)| promise.keep(Err(error.clone())));
+            }
+        });
+    }
+
+    /// A batch above a quarter of the budget counts as a quarter, so that it can be read at all.
+    fn units(&self, chunk: &Chunk) -> u32 {
+        chunk.bytes.div_ceil(UNIT_BYTES as u32).min(self.total_units / 4)
+    }
+
+    /// Keeps each promise as its chunk arrives. On an error, the unkept ones remain in `run`.
+    async fn fetch(&self, key: &str, run: &mut Run) -> Result<(), TierError> {
+        let units = run.iter().map(|(chunk, _)| self.units(chunk)).sum::<u32>().min(self.total_units);
+        let memory = tokio::time::timeout(MAX_WAIT_FOR_MEMORY, self.memory.clone().acquire_many_owned(units)).await;
+        let Ok(Ok(mut memory)) = memory else {
+            return Err(TierError::Unavailable("cold reads have run out of memory; raise bucket.cache.bytes".into()));
+        };
+        let _turn = self.gets.acquire().await;
+
+        let range = run[0].0.position..run[run.len() - 1].0.end_position();
+        let mut body = self.bucket.stream_range(key, range).await?;
+        let mut piece = Bytes::new();
+        while let Some(&(chunk, _)) = run.front() {
+            // The store has confirmed that the object holds this many bytes.
+            let len = chunk.bytes as usize;
+            let mut bytes = Vec::with_capacity(len);
+            while bytes.len() < len {
+                if piece.is_empty() {
+                    let cut_off = || TierError::Unavailable(format!("the download of {key} was cut off"));
+                    piece = body.try_next().await?.ok_or_else(cut_off)?;
+                }
+                bytes.extend_from_slice(&piece.split_to(piece.len().min(len - bytes.len())));
+            }
+            let held = Held { bytes, _memory: memory.split(self.units(&chunk) as usize) };
+            let outcome = chunk.verify(key, &held.bytes).map(|()| (Bytes::from_owner(held), len));
+            if let Some((_, promise)) = run.pop_front() {
+                promise.keep(outcome);
+            }
+        }
+        // Reading to the end lets the connection be used again.
+        body.try_next().await.map(drop)
+    }
+}

@@ -1,0 +1,241 @@
+//! Reads from the bucket.
+//!
+//! No call here waits. What is not in memory starts loading in a task of its own, and the caller gets a [`Miss`] to
+//! wait on before it asks again. So a download outlives the fetch that began it, and a parked fetch holds no buffer.
+//!
+//! One budget bounds it all. An eighth is for indexes and manifest pages. The rest is handed out with each chunk and
+//! comes back when the last user drops it, be that the cache or a response. The cache keeps at most a quarter of the
+//! budget and read-ahead half, so that a reader who is waiting finds room.
+
+mod download;
+mod read_ahead;
+mod shelf;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use download::Downloads;
+use futures::FutureExt;
+use futures::channel::oneshot;
+use futures::future::Shared;
+use read_ahead::Readers;
+use shelf::Shelf;
+use tierlog_hot::batch::{self, TimestampMatch};
+use tierlog_hot::format::Document;
+
+use crate::bucket::Bucket;
+use crate::folder::{INDEX, LOG, PAGE};
+use crate::manifest::{Entry, Page};
+use crate::{Folder, ReadRequest, SegmentIndex, TierError};
+
+/// Also how long records that compaction or retention removed can stay in memory.
+const CHUNK_IDLE: Duration = Duration::from_secs(60);
+const DOCUMENT_IDLE: Duration = Duration::from_secs(3600);
+/// A seek downloads at most this much, since the reader may not come back.
+const SEEK_BYTES: usize = 1 << 20;
+
+/// Why a read has no answer yet.
+#[derive(Debug, Clone)]
+pub enum Miss {
+    /// Ask again once this completes.
+    Loading(Arrival),
+    Failed(TierError),
+}
+
+impl From<TierError> for Miss {
+    fn from(error: TierError) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// Completes when a load has ended, well or badly.
+#[derive(Debug, Clone)]
+pub struct Arrival(Shared<oneshot::Receiver<()>>);
+
+impl Future for Arrival {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        self.0.poll_unpin(context).map(drop)
+    }
+}
+
+/// Repeats `attempt` until it has an answer.
+pub(crate) async fn resolve<T>(mut attempt: impl FnMut() -> Result<T, Miss>) -> Result<T, TierError> {
+    loop {
+        match attempt() {
+            Ok(value) => return Ok(value),
+            Err(Miss::Loading(arrival)) => arrival.await,
+            Err(Miss::Failed(error)) => return Err(error),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Cold {
+    bucket: Bucket,
+    pages: Arc<Shelf<Arc<Page>>>,
+    indexes: Arc<Shelf<Arc<SegmentIndex>>>,
+    downloads: Downloads,
+    readers: Readers,
+}
+
+impl Cold {
+    pub fn new(bucket: Bucket, budget_bytes: u64) -> Self {
+        Self {
+            pages: Shelf::new(budget_bytes / 32, DOCUMENT_IDLE),
+            indexes: Shelf::new(budget_bytes * 3 / 32, DOCUMENT_IDLE),
+            downloads: Downloads::new(bucket.clone(), budget_bytes, Shelf::new(budget_bytes / 4, CHUNK_IDLE)),
+            readers: Readers::new(budget_bytes / 2),
+            bucket,
+        }
+    }
+
+    pub fn tidy(&self) {
+        self.pages.tidy();
+        self.indexes.tidy();
+        self.downloads.chunks.tidy();
+        self.readers.tidy();
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.pages.cached_bytes() + self.indexes.cached_bytes() + self.downloads.held_bytes()
+    }
+
+    pub fn page(&self, folder: &Folder, entry: &Entry) -> Result<Arc<Page>, Miss> {
+        self.document(&self.pages, folder, entry, PAGE, Page::matches)
+    }
+
+    pub fn index(&self, folder: &Folder, segment: &Entry) -> Result<Arc<SegmentIndex>, Miss> {
+        self.document(&self.indexes, folder, segment, INDEX, SegmentIndex::matches)
+    }
+
+    fn document<D: Document + Send + Sync + 'static>(
+        &self,
+        shelf: &Arc<Shelf<Arc<D>>>,
+        folder: &Folder,
+        entry: &Entry,
+        extension: &str,
+        matches: fn(&D, &Entry) -> bool,
+    ) -> Result<Arc<D>, Miss> {
+        let slot = (entry.name.as_str().into(), 0);
+        loop {
+            if let Some(found) = shelf.get(&slot) {
+                return found;
+            }
+            let Some(promise) = shelf.promise(slot.clone(), 0) else { continue };
+            let (bucket, key, entry) = (self.bucket.clone(), folder.key(&entry.name, extension), entry.clone());
+            let arrival = shelf.get(&slot);
+            tokio::spawn(async move {
+                promise.keep(match bucket.get_document(&key).await {
+                    Ok((document, bytes)) if matches(&document, &entry) => Ok((Arc::new(document), bytes)),
+                    Ok(_) => Err(TierError::damaged(key, "it does not match the manifest")),
+                    Err(error) => Err(error),
+                });
+            });
+            if let Some(arrival) = arrival {
+                return arrival;
+            }
+        }
+    }
+
+    /// The first segment for which `wanted` holds. It must hold for a page whenever it does for an entry in it.
+    pub fn find_segment(
+        &self,
+        folder: &Folder,
+        entries: &[Entry],
+        wanted: &impl Fn(&Entry) -> bool,
+    ) -> Result<Option<Entry>, Miss> {
+        for entry in entries.iter().filter(|entry| wanted(entry)) {
+            let found = match entry.is_segment() {
+                true => Some(entry.clone()),
+                false => self.find_segment(folder, &self.page(folder, entry)?.entries, wanted)?,
+            };
+            if found.is_some() {
+                return Ok(found);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whole batches from `request.offset` on, as far as they are in memory and fit.
+    pub fn read(&self, folder: &Folder, entries: &[Entry], request: &ReadRequest) -> Result<Vec<Bytes>, Miss> {
+        let outcome = self.read_segment(folder, entries, request);
+        let served = outcome
+            .as_ref()
+            .map_or((request.offset, 0), |(pieces, next_offset)| (*next_offset, pieces.iter().map(Bytes::len).sum()));
+        if !matches!(outcome, Err(Miss::Failed(_))) {
+            self.read_ahead(folder, entries, request.offset, served);
+        }
+        Ok(outcome?.0)
+    }
+
+    fn read_segment(
+        &self,
+        folder: &Folder,
+        entries: &[Entry],
+        request: &ReadRequest,
+    ) -> Result<(Vec<Bytes>, i64), Miss> {
+        let segment = self.find_segment(folder, entries, &|entry| entry.end_offset > request.offset)?;
+        let segment = segment.ok_or_else(|| TierError::damaged(folder.as_str(), "its manifest has a hole"))?;
+        let index = self.index(folder, &segment)?;
+        let first = index.chunk_at(request.offset);
+        let mut chunk = self.downloads.demand(folder, &segment, &index, first, request.max_bytes.min(SEEK_BYTES))?;
+
+        let (mut pieces, mut total, mut next_offset) = (Vec::new(), 0, request.offset);
+        for following in first + 1.. {
+            let (mut start, mut end) = (0, 0);
+            for batch in batch::batches(&chunk) {
+                let header = batch.map_err(|error| TierError::damaged(folder.key(&segment.name, LOG), error))?.header;
+                if header.end_offset() <= request.offset {
+                    start += header.len;
+                } else if total + header.len <= request.max_bytes || (total == 0 && request.at_least_one) {
+                    (total, next_offset) = (total + header.len, header.end_offset());
+                } else {
+                    break;
+                }
+                end += header.len;
+            }
+            pieces.extend((start < end).then(|| chunk.slice(start..end)));
+            let has_room = end == chunk.len() && total < request.max_bytes;
+            match has_room.then(|| self.downloads.ready(&segment, following)).flatten() {
+                Some(next) => chunk = next,
+                None => break,
+            }
+        }
+        Ok((pieces, next_offset))
+    }
+
+    /// The first record at or after `*from` whose timestamp reaches `target`, in a segment that starts below `limit`.
+    /// Progress is kept in `from`.
+    pub fn find_timestamp_below(
+        &self,
+        folder: &Folder,
+        entries: &[Entry],
+        target: i64,
+        from: &mut i64,
+        limit: i64,
+    ) -> Result<Option<TimestampMatch>, Miss> {
+        loop {
+            let wanted =
+                |entry: &Entry| entry.end_offset > *from && entry.base_offset < limit && entry.max_timestamp >= target;
+            let Some(segment) = self.find_segment(folder, entries, &wanted)? else { return Ok(None) };
+            let index = self.index(folder, &segment)?;
+            for (number, chunk) in index.chunks.iter().enumerate().skip(index.chunk_at(*from)) {
+                if chunk.max_timestamp >= target {
+                    for batch in batch::batches(&self.downloads.demand(folder, &segment, &index, number, 0)?) {
+                        let found = batch.and_then(|batch| batch.find_timestamp(target, *from));
+                        let found = found.map_err(|error| TierError::damaged(folder.key(&segment.name, LOG), error))?;
+                        if found.is_some() {
+                            return Ok(found);
+                        }
+                    }
+                }
+                *from = chunk.end_offset;
+            }
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Keeps the bucket's latency away from sequential readers.
+//!
+//! A reader is recognised by asking for the offset at which its last read ended. Its window is twice what it read
+//! lately, so a fast replay soon has tens of megabytes in flight, and a slow one only what it will need in seconds.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::Cold;
+use crate::Folder;
+use crate::manifest::Entry;
+
+const MIN_WINDOW_BYTES: u64 = 2 << 20;
+const MAX_WINDOW_BYTES: u64 = 64 << 20;
+/// A window is fetched by about this many requests, each within `GET_BYTES`.
+const GETS_PER_WINDOW: u64 = 12;
+const GET_BYTES: std::ops::RangeInclusive<u64> = (256 << 10)..=(8 << 20);
+const MAX_SEGMENTS_AHEAD: usize = 32;
+const HALF_LIFE: Duration = Duration::from_secs(1);
+const FORGET_AFTER: Duration = Duration::from_secs(10);
+const MAX_READERS: usize = 100_000;
+
+#[derive(Debug)]
+pub(super) struct Readers {
+    budget_bytes: u64,
+    table: Mutex<Table>,
+}
+
+#[derive(Debug, Default)]
+struct Table {
+    /// By partition and the offset that the reader is expected to ask for next.
+    cursors: HashMap<(Folder, i64), Cursor>,
+    sequential: u64,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Cursor {
+    is_sequential: bool,
+    /// Bytes read, fading with `HALF_LIFE`.
+    recent_bytes: f64,
+    updated: Instant,
+    /// Everything from the reader's position to this offset has been requested.
+    requested_offset: i64,
+}
+
+impl Table {
+    fn take(&mut self, key: &(Folder, i64)) -> Option<Cursor> {
+        self.cursors.remove(key).inspect(|cursor| self.sequential -= u64::from(cursor.is_sequential))
+    }
+}
+
+impl Readers {
+    pub fn new(budget_bytes: u64) -> Self {
+        Self { budget_bytes, table: Mutex::default() }
+    }
+
+    pub fn tidy(&self) {
+        let mut table = self.table.lock();
+        table.cursors.retain(|_, cursor| cursor.updated.elapsed() < FORGET_AFTER);
+        table.sequential = table.cursors.values().filter(|cursor| cursor.is_sequential).count() as u64;
+    }
+
+    /// The cursor that expected this read, and its fair share of the budget.
+    fn take(&self, folder: &Folder, offset: i64) -> Option<(Cursor, u64)> {
+        let mut table = self.table.lock();
+        let cursor = table.take(&(folder.clone(), offset))?;
+        Some((cursor, self.budget_bytes / (table.sequential + 1)))
+    }
+
+    fn put(&self, folder: &Folder, next_offset: i64, cursor: Cursor) {
+        let mut table = self.table.lock();
+        let key = (folder.clone(), next_offset);
+        table.take(&key);
+        if table.cursors.len() < MAX_READERS {
+            table.sequential += u64::from(cursor.is_sequential);
+            table.cursors.insert(key, cursor);
+        }
+    }
+}
+
+impl Cold {
+    /// Follows a read at `offset` that served `bytes` up to `next_offset`; 0 bytes if it is still waiting.
+    pub(super) fn read_ahead(&self, folder: &Folder, entries: &[Entry], offset: i64, served: (i64, usize)) {
+        let (next_offset, bytes) = served;
+        let updated = Instant::now();
+        let Some((cursor, share)) = self.readers.take(folder, offset) else {
+            if bytes > 0 {
+                let first = Cursor { is_sequential: false, recent_bytes: bytes as f64, updated, requested_offset: 0 };
+                self.readers.put(folder, next_offset, first);
+            }
+            return;
+        };
+        let faded = 0.5f64.powf((updated - cursor.updated).div_duration_f64(HALF_LIFE));
+        let recent_bytes = cursor.recent_bytes * faded + bytes as f64;
+        let window = ((2. * recent_bytes) as u64).clamp(MIN_WINDOW_BYTES, MAX_WINDOW_BYTES).min(share);
+        let requested_offset = self.fill_window(folder, entries, next_offset, cursor.requested_offset, window);
+        self.readers.put(folder, next_offset, Cursor { is_sequential: true, recent_bytes, updated, requested_offset });
+    }
+
+    /// Requests the `window` bytes that follow `offset`, across segments. Returns the new requested offset.
+    fn fill_window(&self, folder: &Folder, entries: &[Entry], mut offset: i64, requested: i64, window: u64) -> i64 {
+        let get_bytes = (window / GETS_PER_WINDOW).clamp(*GET_BYTES.start(), *GET_BYTES.end());
+        let (mut requested, mut room, mut is_gapless) = (requested.max(offset), window, true);
+        for _ in 0..MAX_SEGMENTS_AHEAD {
+            let Ok(Some(segment)) = self.find_segment(folder, entries, &|entry| entry.end_offset > offset) else {
+                break;
+            };
+            let mut ahead = segment.bytes;
+            if let Ok(index) = self.index(folder, &segment) {
+                let start = index.chunks[index.chunk_at(offset)].position;
+                ahead -= start;
+                let mut number = index.chunk_at(requested);
+                while let Some(first) = index.chunks.get(number) {
+                    let rest = &index.chunks[number..];
+                    let run = &rest[..rest.partition_point(|chunk| chunk.position < first.position + get_bytes)];
+                    let last = run[run.len() - 1];
+                    if last.end_position() - start > room {
+                        break;
+                    }
+                    if !self.downloads.prefetch(folder, &segment, number, run) {
+                        return requested;
+                    }
+                    number += run.len();
+                    requested = if is_gapless { last.end_offset } else { requested };
+                }
+            }
+            is_gapless &= requested >= segment.end_offset;
+            // Looking one segment too far has its index ready by the time the window gets there.
+            if room == 0 {
+                break;
+            }
+            (room, offset) = (room.saturating_sub(ahead), segment.end_offset);
+        }
+        requested
+    }
+}

@@ -1,0 +1,51 @@
+//! The names of a partition's objects.
+
+use std::sync::Arc;
+
+use crate::journal::Epoch;
+
+pub(crate) const LOG: &str = "log";
+pub(crate) const INDEX: &str = "index";
+pub(crate) const PAGE: &str = "page";
+
+/// Keeps `<topic>-<id>` within the 255 bytes that file systems allow a name. The id tells topics apart.
+const MAX_TOPIC_CHARS: usize = 200;
+
+/// A partition's prefix in the bucket.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Folder(Arc<str>);
+
+impl Folder {
+    /// The prefix of all of a topic's partitions.
+    pub fn topic_prefix(topic: &str, topic_id: u128) -> String {
+        format!("topics/{topic:.MAX_TOPIC_CHARS$}-{topic_id:032x}")
+    }
+
+    pub fn new(topic: &str, topic_id: u128, partition: i32) -> Self {
+        Self(format!("{}/{partition}", Self::topic_prefix(topic, topic_id)).into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub(crate) fn key(&self, name: &str, extension: &str) -> String {
+        format!("{}/{name}.{extension}", self.0)
+    }
+
+    pub(crate) fn manifest_prefix(&self) -> String {
+        format!("{}/manifest", self.0)
+    }
+
+    /// The name and the writer's epoch, if `key` is a segment, index or page in this folder.
+    pub(crate) fn parse<'k>(&self, key: &'k str) -> Option<(&'k str, Epoch)> {
+        let (name, extension) = key.strip_prefix(&*self.0)?.strip_prefix('/')?.rsplit_once('.')?;
+        let epoch = Epoch::parse(name.split('-').nth(1)?)?;
+        [LOG, INDEX, PAGE].contains(&extension).then_some((name, epoch))
+    }
+}
+
+/// A name that has never been used, so that a delayed request for another object cannot touch this one.
+pub(crate) fn fresh_name(base_offset: i64, epoch: Epoch) -> String {
+    format!("{base_offset:020}-{epoch}-{:016x}", fastrand::u64(..))
+}

@@ -1,0 +1,118 @@
+//! Every change to the manifest goes through here.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::{Draft, TieredLog, Writer};
+use crate::manifest::{Cleaning, Editor, Entry, Manifest};
+use crate::{NewSegment, SegmentWriter, TierError, blocking};
+
+impl TieredLog {
+    /// The manifest, with this process's right to change it established.
+    pub async fn claim(self: &Arc<Self>) -> Result<Arc<Manifest>, TierError> {
+        self.claim_with(&mut *self.writer.lock().await).await
+    }
+
+    /// Starts a replacement for the segments from `base_offset` on. [`claim`](Self::claim) must have succeeded.
+    pub fn segment_writer(&self, base_offset: i64) -> SegmentWriter {
+        SegmentWriter::new(self.tier.clone(), self.folder.clone(), self.drafts.begin(), base_offset)
+    }
+
+    /// Swaps `new` for the neighbours `old`, and updates the compactor's progress, in one commit.
+    /// Returns false, changing nothing, if retention has meanwhile removed any of `old`.
+    pub async fn swap(
+        self: &Arc<Self>,
+        old: &[Entry],
+        new: NewSegment,
+        progress: impl FnOnce(&mut Cleaning),
+    ) -> Result<bool, TierError> {
+        let mut writer = self.writer.lock().await;
+        let current = self.claim_with(&mut writer).await?;
+        let offsets = new.entry.offsets();
+        if offsets != (old[0].base_offset..old[old.len() - 1].end_offset) {
+            return Err(TierError::damaged(&new.entry.name, "it does not cover the segments that it would replace"));
+        }
+        if self.segments(&current, offsets, old.len() + 1).await? != old {
+            return Ok(false);
+        }
+        let mut editor = Editor::new(&self.tier, &self.folder, &current);
+        editor.replace(new.entry).await?;
+        progress(&mut editor.manifest.cleaning);
+        self.commit(&mut writer, editor, new.draft).await.map(|()| true)
+    }
+
+    /// Commits a change to the compactor's progress alone.
+    pub async fn record_cleaning(self: &Arc<Self>, progress: impl FnOnce(&mut Cleaning)) -> Result<(), TierError> {
+        let mut writer = self.writer.lock().await;
+        let mut editor = Editor::new(&self.tier, &self.folder, &*self.claim_with(&mut writer).await?);
+        progress(&mut editor.manifest.cleaning);
+        self.commit(&mut writer, editor, self.drafts.begin()).await
+    }
+
+    pub(super) async fn claim_with(self: &Arc<Self>, writer: &mut Writer) -> Result<Arc<Manifest>, TierError> {
+        self.check_usable()?;
+        if self.files.try_lock().is_none_or(|is_unsettled| !*is_unsettled) {
+            self.save_unsettled().await;
+        }
+        let manifest = writer.journal.claim(|found| self.adopt(found.cloned().unwrap_or_default())).await?;
+        self.publish(manifest.clone()).await;
+        Ok(manifest)
+    }
+
+    /// Refuses a manifest that cannot be the continuation of what this disk knows.
+    fn adopt(&self, found: Arc<Manifest>) -> Result<Arc<Manifest>, TierError> {
+        let (local_start, local_end) = {
+            let hot = self.hot();
+            (hot.start_offset(), hot.end_offset())
+        };
+        let evicted = if local_start > self.start_offset() { local_start } else { 0 };
+        let (folder, end, known_end) =
+            (self.folder.as_str(), found.end_offset, self.manifest().end_offset.max(evicted));
+        if end < known_end {
+            return Err(TierError::Refused(format!(
+                "{folder} in the bucket ends at offset {end}, but was uploaded up to {known_end}; put its objects back"
+            )));
+        }
+        if end > local_end {
+            return Err(TierError::Refused(format!(
+                "{folder} in the bucket ends at offset {end}, but on disk at {local_end}: the disk is an older copy"
+            )));
+        }
+        Ok(found)
+    }
+
+    pub(super) async fn commit(
+        self: &Arc<Self>,
+        writer: &mut Writer,
+        editor: Editor<'_>,
+        mut draft: Draft,
+    ) -> Result<(), TierError> {
+        let next = editor.finish(&mut draft).await?;
+        self.check_usable()?;
+        draft.begin_commit();
+        let committed = writer.journal.commit(next).await?;
+        self.publish(committed).await;
+        draft.end_commit();
+        Ok(())
+    }
+
+    async fn publish(self: &Arc<Self>, committed: Arc<Manifest>) {
+        self.start_offset.fetch_max(committed.start_offset, SeqCst);
+        let previous = std::mem::replace(&mut *self.manifest.lock(), committed.clone());
+        if previous != committed {
+            self.save_unsettled().await;
+        }
+    }
+
+    /// A failure is only logged: a full disk must not stop the uploads and evictions that free it.
+    async fn save_unsettled(self: &Arc<Self>) {
+        let log = self.clone();
+        let saved = blocking(move || {
+            let mut is_unsettled = log.files.lock();
+            log.save(log.start_offset(), true).map(|()| *is_unsettled = true)
+        });
+        if let Err(error @ TierError::Local(_)) = saved.await {
+            tracing::warn!(%error, "cannot keep a local copy of the manifest");
+        }
+    }
+}

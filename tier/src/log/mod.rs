@@ -1,0 +1,266 @@
+//! One partition across disk and bucket.
+//!
+//! ```text
+//! start ........ local start ........ tiered end ........ synced .... end
+//! |------------- in the bucket --------------|
+//!                     |------------------- on disk ---------------------|
+//! ```
+//!
+//! Only sealed, and so synced, segments are uploaded. A local segment is evicted only when a manifest that is known to
+//! be committed covers it. A copy of that manifest is kept on disk, so a start needs no request to the bucket.
+//!
+//! Methods that are not `async` and say that they block must run off the network threads. Nothing that reads or
+//! appends ever waits for a write to the bucket.
+
+mod collect;
+mod commit;
+mod draft;
+mod read;
+mod retention;
+#[cfg(test)]
+mod tests;
+mod upload;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+
+pub(crate) use draft::Draft;
+use draft::Drafts;
+use parking_lot::{Mutex, MutexGuard};
+pub use read::{Read, ReadRequest, Records};
+pub use retention::{LocalRetention, Retention};
+use serde::{Deserialize, Serialize};
+use tierlog_hot::format::{self, Document};
+use tierlog_hot::{Log, LogConfig, LogError};
+
+use crate::journal::{Epoch, Journal};
+use crate::manifest::Manifest;
+use crate::{Folder, Tier, TierError};
+
+const STATE_FILE: &str = "tier.state";
+/// A killed process's last write may land late, so its orphans are looked for a second time.
+const SWEEP_DELAYS_MS: [i64; 2] = [10 * 60_000, 0];
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct SavedState {
+    start_offset: i64,
+    manifest: Arc<Manifest>,
+    /// A process wrote to the bucket and did not stop cleanly: `manifest` may be behind, and orphans may exist.
+    is_unsettled: bool,
+}
+
+impl Document for SavedState {
+    const KIND: &'static str = "tier-state";
+    const VERSION: u32 = 1;
+}
+
+#[derive(Debug)]
+pub struct TieredLog {
+    tier: Arc<Tier>,
+    folder: Folder,
+    epoch: Epoch,
+    state_path: PathBuf,
+    hot: Mutex<Log>,
+    start_offset: AtomicI64,
+    /// The latest manifest that is known to be committed.
+    manifest: Mutex<Arc<Manifest>>,
+    /// Held while the state file is written or segments are removed; its value is the file's `is_unsettled`.
+    files: Mutex<bool>,
+    /// Held by the one running sync or checkpoint.
+    flushing: Mutex<()>,
+    /// Why the local log can no longer be trusted.
+    failure: std::sync::OnceLock<TierError>,
+    writer: tokio::sync::Mutex<Writer>,
+    drafts: Arc<Drafts>,
+    is_closed: AtomicBool,
+}
+
+#[derive(Debug)]
+struct Writer {
+    journal: Journal<Manifest>,
+    /// When to sweep for orphans, the earliest last.
+    sweeps_due_ms: Vec<i64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct Status {
+    pub start_offset: i64,
+    pub local_start_offset: i64,
+    pub tiered_end_offset: i64,
+    pub end_offset: i64,
+    pub local_bytes: u64,
+    pub tiered_bytes: u64,
+    pub local_segments: u64,
+    pub tiered_segments: u64,
+    /// On disk only, in closed segments and the active one.
+    pub pending_upload_bytes: u64,
+}
+
+impl TieredLog {
+    /// Creates an empty log in an existing directory. Blocks.
+    pub fn create(tier: Arc<Tier>, dir: &Path, folder: Folder, epoch: Epoch) -> Result<Arc<Self>, LogError> {
+        let hot = Log::create(tier.disk.clone(), dir)?;
+        Ok(Self::assemble(tier, dir, folder, epoch, hot, SavedState::default()))
+    }
+
+    /// Recovers the log from disk alone. Blocks.
+    pub fn open(
+        tier: Arc<Tier>,
+        dir: &Path,
+        folder: Folder,
+        epoch: Epoch,
+        config: &LogConfig,
+    ) -> Result<Arc<Self>, LogError> {
+        let mut saved = match format::load::<SavedState>(&*tier.disk, &dir.join(STATE_FILE)) {
+            Err(error @ LogError::Damaged { .. }) => {
+                tracing::warn!(%error, "reading the manifest from the bucket instead");
+                SavedState { is_unsettled: true, ..SavedState::default() }
+            }
+            loaded => loaded?.unwrap_or_default(),
+        };
+        let covered = saved.start_offset.max(saved.manifest.end_offset);
+        let hot = Log::open(tier.disk.clone(), dir, config, covered, tier.clock.now_ms())?;
+        if hot.end_offset() < covered {
+            let reason = format!("its segments end at offset {}, but offset {covered} was reached", hot.end_offset());
+            return Err(LogError::damaged(dir, reason));
+        }
+        saved.is_unsettled |= hot.start_offset() > covered;
+        Ok(Self::assemble(tier, dir, folder, epoch, hot, saved))
+    }
+
+    fn assemble(
+        tier: Arc<Tier>,
+        dir: &Path,
+        folder: Folder,
+        epoch: Epoch,
+        mut hot: Log,
+        saved: SavedState,
+    ) -> Arc<Self> {
+        hot.lead(epoch.leader);
+        let now_ms = tier.clock.now_ms();
+        let writer = Writer {
+            journal: Journal::new(tier.bucket.clone(), tier.clock.clone(), folder.manifest_prefix(), epoch),
+            sweeps_due_ms: SWEEP_DELAYS_MS.iter().filter(|_| saved.is_unsettled).map(|delay| now_ms + delay).collect(),
+        };
+        Arc::new(Self {
+            state_path: dir.join(STATE_FILE),
+            hot: Mutex::new(hot),
+            start_offset: AtomicI64::new(saved.start_offset),
+            manifest: Mutex::new(saved.manifest),
+            files: Mutex::new(saved.is_unsettled),
+            flushing: Mutex::new(()),
+            failure: std::sync::OnceLock::new(),
+            writer: writer.into(),
+            drafts: Arc::new(Drafts::new(folder.clone(), epoch)),
+            is_closed: AtomicBool::new(false),
+            tier,
+            folder,
+            epoch,
+        })
+    }
+
+    pub fn tier(&self) -> &Arc<Tier> {
+        &self.tier
+    }
+
+    pub fn folder(&self) -> &Folder {
+        &self.folder
+    }
+
+    /// The local log. Hold it briefly.
+    pub fn hot(&self) -> MutexGuard<'_, Log> {
+        self.hot.lock()
+    }
+
+    pub fn start_offset(&self) -> i64 {
+        self.start_offset.load(SeqCst)
+    }
+
+    /// The latest manifest that is known to be committed.
+    pub fn manifest(&self) -> Arc<Manifest> {
+        self.manifest.lock().clone()
+    }
+
+    /// Fails once the log is closed, or a sync has failed.
+    pub fn check_usable(&self) -> Result<(), TierError> {
+        match self.failure.get() {
+            _ if self.is_closed.load(SeqCst) => Err(TierError::Closed),
+            Some(failure) => Err(failure.clone()),
+            None => Ok(()),
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let hot = self.hot();
+        let (manifest, start_offset) = (self.manifest(), self.start_offset());
+        let pending = hot.segments().rev().map(|segment| segment.extent());
+        let pending = pending.take_while(|extent| extent.end_offset > manifest.end_offset.max(start_offset));
+        Status {
+            start_offset,
+            local_start_offset: hot.start_offset().max(start_offset).max(manifest.cleaning.rewritten_offset),
+            tiered_end_offset: manifest.end_offset,
+            end_offset: hot.end_offset(),
+            local_bytes: hot.bytes(),
+            tiered_bytes: manifest.bytes(),
+            local_segments: hot.segments().count() as u64,
+            tiered_segments: manifest.segments(),
+            pending_upload_bytes: pending.map(|extent| extent.bytes).sum(),
+        }
+    }
+
+    /// Syncs all that has been appended and calls `on_synced`; then seals closed segments, and with `checkpoint`
+    /// records the active one's progress too. A failed sync makes the log unusable. Blocks.
+    pub fn flush(&self, checkpoint: bool, on_synced: impl FnOnce()) -> Result<(), TierError> {
+        let _flushing = self.flushing.lock();
+        self.check_usable()?;
+        let (sync, checkpoint) = {
+            let hot = self.hot();
+            let wants_checkpoint = hot.needs_sealing() || (checkpoint && hot.needs_checkpoint());
+            (hot.plan_sync()?, wants_checkpoint.then(|| hot.plan_checkpoint()))
+        };
+        sync.run().map_err(|error| self.failure.get_or_init(|| error.into()).clone())?;
+        self.hot().finish_sync(&sync);
+        on_synced();
+        if let Some(checkpoint) = checkpoint {
+            checkpoint.run()?;
+            self.hot().finish_checkpoint(&checkpoint);
+        }
+        Ok(())
+    }
+
+    /// Deletes the records below `offset`, which must be synced. Their space is reclaimed later. Blocks.
+    pub fn advance_start(&self, offset: i64) -> Result<(), TierError> {
+        let is_unsettled = self.files.lock();
+        if offset > self.start_offset() {
+            self.save(offset, *is_unsettled)?;
+            self.start_offset.fetch_max(offset, SeqCst);
+            self.hot().forget_epochs_before(offset);
+        }
+        Ok(())
+    }
+
+    /// Ends all work on the log, so that its files may be removed. Blocks until disk work under way has ended.
+    pub fn close(&self) {
+        self.is_closed.store(true, SeqCst);
+        drop((self.flushing.lock(), self.files.lock(), self.hot()));
+    }
+
+    /// Closes the log for a clean stop, sparing the next start its requests if nothing is left undone. Blocks.
+    pub fn settle_and_close(&self) -> Result<(), TierError> {
+        let writer = self.writer.try_lock();
+        let is_idle = writer.as_ref().is_ok_and(|w| !w.journal.is_in_doubt() && w.sweeps_due_ms.is_empty());
+        let is_unsettled = self.files.lock();
+        let settles = *is_unsettled && is_idle && self.drafts.are_all_listed();
+        let outcome = if settles { self.save(self.start_offset(), false) } else { Ok(()) };
+        self.is_closed.store(true, SeqCst);
+        outcome
+    }
+
+    /// The caller holds `files`.
+    fn save(&self, start_offset: i64, is_unsettled: bool) -> Result<(), TierError> {
+        self.check_usable()?;
+        let state = SavedState { start_offset, manifest: self.manifest(), is_unsettled };
+        Ok(format::store(&*self.tier.disk, &self.state_path, &state)?)
+    }
+}

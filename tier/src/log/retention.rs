@@ -1,0 +1,126 @@
+//! What leaves the disk, and what leaves the log.
+
+use std::sync::Arc;
+
+use tierlog_hot::Extent;
+
+use super::TieredLog;
+use crate::TierError;
+use crate::cold::{Miss, resolve};
+use crate::manifest::Entry;
+
+/// Limits on the disk's copy of what is in the bucket. Time counts from arrival.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct LocalRetention {
+    pub ms: Option<i64>,
+    pub bytes: Option<u64>,
+}
+
+/// Limits on the log over both tiers. Time counts from each segment's newest record, as in Kafka.
+#[derive(Debug, Clone, Copy)]
+pub struct Retention {
+    pub ms: Option<i64>,
+    pub bytes: Option<u64>,
+    /// Nothing at or above this offset may expire.
+    pub keep_from: i64,
+}
+
+/// Walks segments from the oldest, and says of each whether it may go.
+struct Allowance {
+    cutoff_ms: Option<i64>,
+    /// How far the log is above its size limit. A segment goes only if the rest still meets the limit.
+    excess_bytes: Option<u64>,
+    keep_from: i64,
+}
+
+impl Allowance {
+    fn new(now_ms: i64, ms: Option<i64>, bytes: Option<u64>, total_bytes: u64, keep_from: i64) -> Self {
+        let excess_bytes = bytes.and_then(|limit| total_bytes.checked_sub(limit));
+        Self { cutoff_ms: ms.map(|ms| now_ms.saturating_sub(ms)), excess_bytes, keep_from }
+    }
+
+    fn permits(&self, end_offset: i64, time_ms: i64, bytes: u64) -> bool {
+        let is_due = Some(time_ms) <= self.cutoff_ms || Some(bytes) <= self.excess_bytes;
+        is_due && end_offset <= self.keep_from
+    }
+
+    fn spend(&mut self, bytes: u64) {
+        self.excess_bytes = self.excess_bytes.and_then(|excess| excess.checked_sub(bytes));
+    }
+}
+
+impl TieredLog {
+    /// Where the local log should start, if that frees any segment.
+    pub fn eviction_offset(&self, retention: LocalRetention) -> Option<i64> {
+        let manifest = self.manifest();
+        let useless_below = self.start_offset().max(manifest.cleaning.rewritten_offset);
+        let hot = self.hot();
+        let now_ms = self.tier.clock.now_ms();
+        let mut allowance = Allowance::new(now_ms, retention.ms, retention.bytes, hot.bytes(), manifest.end_offset);
+        let sealed = hot.segments().take_while(|segment| segment.base_offset() < hot.sealed_offset());
+        let evictable = sealed.map(|segment| segment.extent()).take_while(|extent| {
+            let goes = allowance.permits(extent.end_offset, extent.last_append_ms, extent.bytes);
+            allowance.spend(extent.bytes);
+            goes || extent.end_offset <= useless_below
+        });
+        evictable.last().map(|extent| extent.end_offset)
+    }
+
+    /// Removes the local segments that are deleted, compacted, or uploaded and beyond `retention`. Blocks.
+    pub fn evict(&self, retention: LocalRetention) -> Result<(), TierError> {
+        let _files = self.files.lock();
+        self.check_usable()?;
+        let Some(offset) = self.eviction_offset(retention) else { return Ok(()) };
+        let segments = self.hot().take_segments_below(offset);
+        Ok(segments.iter().try_for_each(|segment| segment.remove_files())?)
+    }
+
+    /// Where the log should start, if `retention` moves that. It may be the end of the active segment.
+    pub async fn expiry_offset(self: &Arc<Self>, retention: Retention) -> Result<Option<i64>, TierError> {
+        if retention.ms.is_none() && retention.bytes.is_none() {
+            return Ok(None);
+        }
+        let offset = resolve(|| self.plan_expiry(retention)).await?;
+        Ok((offset > self.start_offset()).then_some(offset))
+    }
+
+    fn plan_expiry(&self, Retention { ms, bytes, keep_from }: Retention) -> Result<i64, Miss> {
+        // Eviction follows the manifest, so in this order no segment is missed; each is counted in one tier only.
+        let mut local: Vec<Extent> = self.hot().segments().map(|segment| segment.extent()).collect();
+        let (manifest, mut offset) = (self.manifest(), self.start_offset());
+        if local[0].base_offset > manifest.end_offset.max(offset) {
+            return Ok(offset);
+        }
+        local.retain(|extent| extent.bytes > 0 && extent.end_offset > manifest.end_offset);
+
+        let total_bytes = manifest.bytes() + local.iter().map(|extent| extent.bytes).sum::<u64>();
+        let mut allowance = Allowance::new(self.tier.clock.now_ms(), ms, bytes, total_bytes, keep_from);
+        if self.expire_entries(&manifest.entries, &mut allowance, &mut offset)? {
+            for extent in local {
+                let goes = allowance.permits(extent.end_offset, extent.retention_time_ms(), extent.bytes);
+                if !goes && extent.end_offset > offset {
+                    break;
+                }
+                allowance.spend(extent.bytes);
+                offset = offset.max(extent.end_offset);
+            }
+        }
+        Ok(offset)
+    }
+
+    /// Moves `offset` past the entries that may go. Returns whether all of them may.
+    fn expire_entries(&self, entries: &[Entry], allowance: &mut Allowance, offset: &mut i64) -> Result<bool, Miss> {
+        for entry in entries {
+            if entry.end_offset <= *offset || allowance.permits(entry.end_offset, entry.retention_time_ms, entry.bytes)
+            {
+                allowance.spend(entry.bytes);
+                *offset = entry.end_offset.max(*offset);
+            } else if entry.is_segment()
+                || !self.expire_entries(&self.tier.cold.page(&self.folder, entry)?.entries, allowance, offset)?
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

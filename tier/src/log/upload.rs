@@ -1,0 +1,118 @@
+//! Copies sealed segments to the bucket.
+
+use std::sync::Arc;
+
+use tierlog_hot::batch::Header;
+use tierlog_hot::{LogError, Region, Segment, Wait};
+
+use super::TieredLog;
+use crate::manifest::Editor;
+use crate::{NewSegment, TierError, blocking};
+
+/// How much of a segment is read from disk at a time.
+const READ_BYTES: usize = 1 << 20;
+
+impl TieredLog {
+    /// Bytes in sealed segments that the bucket lacks.
+    pub fn upload_backlog_bytes(&self) -> u64 {
+        let (from, hot) = (self.upload_offset(), self.hot());
+        let pending =
+            hot.segments().rev().map(|segment| segment.extent()).take_while(|extent| extent.end_offset > from);
+        pending.filter(|extent| extent.end_offset <= hot.sealed_offset()).map(|extent| extent.bytes).sum()
+    }
+
+    /// Everything below this offset is in the bucket, or deleted.
+    pub fn upload_offset(&self) -> i64 {
+        self.manifest().end_offset.max(self.start_offset())
+    }
+
+    /// Uploads and commits the next sealed segment that ends at or below `stable_offset`. Returns its size, if any.
+    pub async fn upload_next(self: &Arc<Self>, stable_offset: i64) -> Result<Option<u64>, TierError> {
+        if self.next_to_upload(stable_offset).is_none() {
+            return Ok(None);
+        }
+        let mut writer = self.writer.lock().await;
+        let current = self.claim_with(&mut writer).await?;
+        let Some(segment) = self.next_to_upload(stable_offset) else { return Ok(None) };
+        let from = self.upload_offset();
+        let NewSegment { entry, draft } = match self.upload(segment, from).await {
+            Err(TierError::Local(error)) if error.is_not_found() && self.upload_offset() > from => return Ok(Some(0)),
+            uploaded => uploaded?,
+        };
+
+        let bytes = entry.bytes;
+        let mut editor = Editor::new(&self.tier, &self.folder, &current);
+        editor.append(entry);
+        // Records deleted before they were uploaded leave a hole, which must lie below the start.
+        if from > current.end_offset {
+            editor.start_at(from).await?;
+        }
+        self.commit(&mut writer, editor, draft).await?;
+        Ok(Some(bytes))
+    }
+
+    fn next_to_upload(&self, stable_offset: i64) -> Option<Arc<Segment>> {
+        let (from, mut hot) = (self.upload_offset(), self.hot());
+        let from = from.max(hot.start_offset());
+        let limit = hot.sealed_offset().min(stable_offset);
+        (from < limit).then(|| hot.segment_at(from)).flatten().filter(|segment| segment.extent().end_offset <= limit)
+    }
+
+    /// Uploads `segment` from the batch that holds `from`, verifying every batch on the way.
+    async fn upload(&self, segment: Arc<Segment>, from: i64) -> Result<NewSegment, TierError> {
+        let extent = segment.extent();
+        let (region, state) = blocking(move || {
+            let region = segment.locate(from..extent.end_offset, usize::MAX, true, Wait::ForDisk)?;
+            Ok::<_, LogError>((region, segment.state_at_end()?))
+        })
+        .await?;
+
+        let mut source = Source::new(region, from, extent.end_offset).refilled().await?;
+        let mut writer = self.segment_writer(Header::parse(&source.batches).map_or(from, |first| first.base_offset));
+        while !source.batches.is_empty() {
+            self.check_usable()?;
+            writer.write(&source.batches).await?;
+            source = source.refilled().await?;
+        }
+        writer.finish((extent.first_append_ms, extent.last_append_ms), state).await
+    }
+}
+
+/// Reads a local segment in pieces of whole, sound batches.
+struct Source {
+    path: Arc<std::path::Path>,
+    scanner: tierlog_hot::Scanner,
+    next_offset: i64,
+    end_offset: i64,
+    is_first: bool,
+    batches: Vec<u8>,
+}
+
+impl Source {
+    fn new(region: Region, next_offset: i64, end_offset: i64) -> Self {
+        let path = region.path.clone();
+        Self { path, scanner: region.scan(), next_offset, end_offset, is_first: true, batches: Vec::new() }
+    }
+
+    async fn refilled(mut self) -> Result<Self, LogError> {
+        blocking(move || self.refill().map(|()| self)).await
+    }
+
+    fn refill(&mut self) -> Result<(), LogError> {
+        // No checksum covers a batch's base offset.
+        let broken_at = |offset| LogError::damaged(&*self.path, format!("its offsets break off at {offset}"));
+        self.batches.clear();
+        while self.batches.len() < READ_BYTES {
+            let Some(batch) = self.scanner.next_batch()? else {
+                return if self.next_offset == self.end_offset { Ok(()) } else { Err(broken_at(self.next_offset)) };
+            };
+            let base_offset = batch.header.base_offset;
+            if base_offset > self.next_offset || (base_offset < self.next_offset && !self.is_first) {
+                return Err(broken_at(self.next_offset));
+            }
+            (self.next_offset, self.is_first) = (batch.header.end_offset(), false);
+            self.batches.extend_from_slice(batch.bytes());
+        }
+        Ok(())
+    }
+}

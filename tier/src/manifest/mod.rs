@@ -1,0 +1,146 @@
+//! A partition's manifest: which segments the bucket holds.
+//!
+//! The root lives in a journal and lists a bounded number of entries in offset order. An entry is a segment, or an
+//! immutable page of further entries with their totals. A change rewrites the root and a few pages, however many
+//! segments there are. The first entry is always a segment, so retention can rule itself out without a request.
+
+mod editor;
+
+use std::ops::Range;
+
+pub(crate) use editor::Editor;
+use serde::{Deserialize, Serialize};
+use tierlog_hot::batch::NO_TIMESTAMP;
+use tierlog_hot::format::Document;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// Records below it are deleted, although the first segment may still hold some.
+    pub start_offset: i64,
+    /// Where the next upload starts.
+    pub end_offset: i64,
+    pub entries: Vec<Entry>,
+    /// No longer listed, and waiting to be deleted; oldest first.
+    pub retired: Vec<Retired>,
+    pub cleaning: Cleaning,
+}
+
+impl Document for Manifest {
+    const KIND: &'static str = "manifest";
+    const VERSION: u32 = 1;
+}
+
+impl Manifest {
+    pub fn bytes(&self) -> u64 {
+        self.entries.iter().map(|entry| entry.bytes).sum()
+    }
+
+    pub fn segments(&self) -> u64 {
+        self.entries.iter().map(|entry| entry.segments).sum()
+    }
+}
+
+/// A segment, or a page with the totals of the segments under it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    /// The object's name, without folder and extension.
+    pub name: String,
+    /// 0 for a segment; for a page, one more than its highest entry.
+    pub level: u8,
+    pub base_offset: i64,
+    /// Exclusive. A segment's last batch ends exactly here, even if compaction has emptied it.
+    pub end_offset: i64,
+    pub bytes: u64,
+    pub segments: u64,
+    pub max_timestamp: i64,
+    /// When the first and the last batch arrived, by the server's clock.
+    pub first_append_ms: i64,
+    pub last_append_ms: i64,
+    /// What `retention.ms` is counted from: the newest record's time, else `last_append_ms`.
+    pub retention_time_ms: i64,
+}
+
+impl Entry {
+    pub fn is_segment(&self) -> bool {
+        self.level == 0
+    }
+
+    pub fn offsets(&self) -> Range<i64> {
+        self.base_offset..self.end_offset
+    }
+
+    fn page_of(name: String, entries: &[Self]) -> Self {
+        let min = |field: fn(&Self) -> i64| entries.iter().map(field).min().unwrap_or(NO_TIMESTAMP);
+        let max = |field: fn(&Self) -> i64| entries.iter().map(field).max().unwrap_or(NO_TIMESTAMP);
+        Self {
+            name,
+            level: entries.iter().map(|entry| entry.level.saturating_add(1)).max().unwrap_or(1),
+            base_offset: min(|entry| entry.base_offset),
+            end_offset: max(|entry| entry.end_offset),
+            bytes: entries.iter().map(|entry| entry.bytes).sum(),
+            segments: entries.iter().map(|entry| entry.segments).sum(),
+            max_timestamp: max(|entry| entry.max_timestamp),
+            first_append_ms: min(|entry| entry.first_append_ms),
+            last_append_ms: max(|entry| entry.last_append_ms),
+            retention_time_ms: max(|entry| entry.retention_time_ms),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Retired {
+    pub name: String,
+    pub kind: RetiredKind,
+    pub at_ms: i64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RetiredKind {
+    Segment,
+    /// A page whose entries live on elsewhere.
+    Page,
+    /// A page and everything under it.
+    Tree,
+}
+
+/// The compactor's progress, committed together with the segments that it describes.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cleaning {
+    /// Records from here on have not yet been used to supersede others.
+    pub clean_offset: i64,
+    /// Nothing remains that a record below this offset supersedes.
+    pub exact_offset: i64,
+    /// Superseded bytes that were left in place, because their segments had too few to be worth a rewrite.
+    pub leftover_bytes: u64,
+    /// Local copies below this offset hold records that the bucket has dropped, and must not be served.
+    pub rewritten_offset: i64,
+    /// The newest timestamp among records that may have superseded a removed one.
+    pub compacted_timestamp: Option<i64>,
+    /// Clean ranges that still hold tombstones, oldest first.
+    pub tombstones: Vec<Tombstones>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tombstones {
+    pub offsets: Range<i64>,
+    /// When all that they supersede was gone. `delete.retention.ms` counts from here.
+    pub cleaned_ms: i64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Page {
+    pub entries: Vec<Entry>,
+}
+
+impl Document for Page {
+    const KIND: &'static str = "manifest-page";
+    const VERSION: u32 = 1;
+}
+
+impl Page {
+    /// Whether this is the page that `entry` describes. It also rules out cycles, since levels must fall.
+    pub fn matches(&self, entry: &Entry) -> bool {
+        entry.level < u8::MAX && Entry::page_of(entry.name.clone(), &self.entries) == *entry
+    }
+}
