@@ -1,0 +1,1 @@
+//! Internal to tierlog: key compaction and Parquet export. Both read and publish through the bucket tier.
