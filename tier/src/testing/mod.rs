@@ -1,1 +1,7 @@
+//! A bucket that misbehaves on demand and a partition over it, for this crate's tests and those of the crates above.
 
+mod rig;
+mod store;
+
+pub use rig::Rig;
+pub use store::{Fault, FaultyStore, Operation, Request};
