@@ -1,1 +1,3 @@
 //! Internal to tierlog: key compaction and Parquet export. Both read and publish through the bucket tier.
+
+pub mod table;

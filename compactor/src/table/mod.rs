@@ -1,0 +1,66 @@
+//! Records as a Parquet table with one fixed schema, which every record fits.
+//!
+//! [`TableWriter`] writes one file on the calling thread. Its parts are separate so that the export can gather rows
+//! for many files at once, and encode row groups side by side. Nothing here does I/O.
+
+mod file;
+mod rows;
+mod schema;
+#[cfg(test)]
+pub(crate) mod tests;
+
+pub(crate) use file::{ParquetFile, RowGroup};
+pub(crate) use rows::Rows;
+use tierlog_hot::batch::Record;
+
+/// A row group ends at this many rows or this many bytes before compression, whichever comes first.
+pub(crate) const ROW_GROUP_ROWS: usize = 100_000;
+pub(crate) const ROW_GROUP_BYTES: usize = 16 << 20;
+
+/// 2200-01-01. Readers that count nanoseconds, such as pandas, overflow not long after.
+const END_OF_TIME_MS: i64 = 7_258_118_400_000;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot encode Parquet: {0}")]
+pub struct TableError(#[from] parquet::errors::ParquetError);
+
+/// The time in a record's row: its own, unless that is missing or outside the years 1970 to 2199.
+pub fn row_time_ms(timestamp: i64, fallback_ms: i64) -> i64 {
+    if (0..END_OF_TIME_MS).contains(&timestamp) { timestamp } else { fallback_ms.clamp(0, END_OF_TIME_MS - 1) }
+}
+
+/// Streams records into one Parquet file, holding one row group at a time.
+pub struct TableWriter {
+    rows: Rows,
+    file: ParquetFile,
+}
+
+impl TableWriter {
+    pub fn new() -> Result<Self, TableError> {
+        Ok(Self { rows: Rows::default(), file: ParquetFile::new()? })
+    }
+
+    /// Adds a row. `fallback_ms` stands in for a timestamp that is missing or absurd.
+    pub fn push(&mut self, partition: i32, record: &Record<'_>, fallback_ms: i64) -> Result<(), TableError> {
+        self.rows.push(partition, record, row_time_ms(record.timestamp, fallback_ms));
+        if self.rows.len() >= ROW_GROUP_ROWS || self.rows.bytes() >= ROW_GROUP_BYTES {
+            self.end_row_group()?;
+        }
+        Ok(())
+    }
+
+    /// The file's next bytes. There are none until a row group ends; asking is cheap.
+    pub fn take(&mut self) -> Vec<u8> {
+        self.file.take()
+    }
+
+    /// The rest of the file. A file without rows is valid.
+    pub fn finish(mut self) -> Result<Vec<u8>, TableError> {
+        self.end_row_group()?;
+        self.file.finish()
+    }
+
+    fn end_row_group(&mut self) -> Result<(), TableError> {
+        self.file.append(RowGroup::encode(std::mem::take(&mut self.rows))?)
+    }
+}

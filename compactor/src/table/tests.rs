@@ -1,0 +1,102 @@
+use arrow_array::cast::AsArray;
+use arrow_array::types::{Int32Type, Int64Type, TimestampMicrosecondType};
+use arrow_array::{Array, ArrayRef};
+use bytes::Bytes;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use tierlog_hot::batch::{Batch, BatchBuilder, Codec, Headers};
+
+use super::*;
+
+/// A row as a reader finds it, with each pair of text and binary columns joined.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Row {
+    pub partition: i32,
+    pub offset: i64,
+    pub time_ms: i64,
+    pub key: Option<Vec<u8>>,
+    pub value: Option<Vec<u8>>,
+    pub headers: Vec<(String, Option<Vec<u8>>)>,
+}
+
+pub(crate) fn read_rows(file: Bytes) -> Vec<Row> {
+    let binary = |column: &ArrayRef, at| column.is_valid(at).then(|| column.as_binary::<i32>().value(at).to_vec());
+    let mut rows = Vec::new();
+    for batch in ParquetRecordBatchReaderBuilder::try_new(file).unwrap().build().unwrap() {
+        let batch = batch.unwrap();
+        let joined = |name: &str, at| {
+            let (text, bytes) = (batch[name].as_string::<i32>(), binary(&batch[&format!("{name}_bytes")], at));
+            assert!(bytes.as_ref().is_none_or(|bytes| text.is_null(at) && str::from_utf8(bytes).is_err()));
+            bytes.or_else(|| text.is_valid(at).then(|| text.value(at).into()))
+        };
+        rows.extend((0..batch.num_rows()).map(|at| {
+            let headers = batch["headers"].as_list::<i32>().value(at);
+            let headers = headers.as_struct();
+            let header = |at| (headers["key"].as_string::<i32>().value(at).into(), binary(&headers["value"], at));
+            Row {
+                partition: batch["kafka_partition"].as_primitive::<Int32Type>().value(at),
+                offset: batch["kafka_offset"].as_primitive::<Int64Type>().value(at),
+                time_ms: batch["kafka_timestamp"].as_primitive::<TimestampMicrosecondType>().value(at) / 1000,
+                key: joined("key", at),
+                value: joined("value", at),
+                headers: (0..headers.len()).map(header).collect(),
+            }
+        }));
+    }
+    rows
+}
+
+#[test]
+fn awkward_records_keep_their_bytes() {
+    let mut builder = BatchBuilder::new(Codec::None);
+    builder.push(5, Some(b"k"), Some("é".as_bytes()), &[(b"h", Some(b"1")), (b"h", None), (b"\xff", Some(b""))]);
+    builder.push(-1, None, None, &[]);
+    builder.push(END_OF_TIME_MS, Some(b"\xc3"), Some(b"\xa9"), &[]);
+    builder.push(END_OF_TIME_MS - 1, Some(b""), Some(b""), &[]);
+    let (batch, mut writer) = (builder.finish(), TableWriter::new().unwrap());
+    for record in Batch::parse(&batch).unwrap().records(&mut Vec::new()).unwrap() {
+        writer.push(3, &record.unwrap(), 77).unwrap();
+    }
+
+    let row = |offset, time_ms, key: Option<&[u8]>, value: Option<&[u8]>| {
+        let (key, value) = (key.map(Vec::from), value.map(Vec::from));
+        Row { partition: 3, offset, time_ms, key, value, headers: Vec::new() }
+    };
+    let headers = vec![("h".into(), Some(b"1".into())), ("h".into(), None), ("\u{fffd}".into(), Some(Vec::new()))];
+    let expected = [
+        Row { headers, ..row(0, 5, Some(b"k"), Some("é".as_bytes())) },
+        row(1, 77, None, None),
+        row(2, 77, Some(b"\xc3"), Some(b"\xa9")),
+        row(3, END_OF_TIME_MS - 1, Some(b""), Some(b"")),
+    ];
+    assert_eq!(read_rows(writer.finish().unwrap().into()), expected);
+}
+
+#[test]
+fn bytes_come_out_as_row_groups_end() {
+    let (mut writer, mut file) = (TableWriter::new().unwrap(), Vec::new());
+    let count = ROW_GROUP_ROWS as i64 + 10;
+    for offset in 0..count {
+        let record = Record { offset, timestamp: offset, key: None, value: Some(b"v"), headers: Headers::default() };
+        writer.push(0, &record, 0).unwrap();
+        file.extend(writer.take());
+    }
+    let rest = writer.finish().unwrap();
+    assert!(file.len() > rest.len());
+    file.extend(rest);
+    assert!(read_rows(file.into()).iter().map(|row| row.offset).eq(0..count));
+}
+
+#[test]
+fn an_empty_file_has_the_columns_and_their_ids() {
+    let file = Bytes::from(TableWriter::new().unwrap().finish().unwrap());
+    let reader = ParquetRecordBatchReaderBuilder::try_new(file).unwrap();
+    let columns = reader.parquet_schema().columns().iter();
+    let found: Vec<_> = columns
+        .map(|column| format!("{} {}", column.self_type().get_basic_info().id(), column.path().string()))
+        .collect();
+    assert_eq!(
+        found.join(", "),
+        "1 kafka_partition, 2 kafka_offset, 3 kafka_timestamp, 4 key, 5 value, 6 key_bytes, 7 value_bytes, \
+         10 headers.list.element.key, 11 headers.list.element.value"
+    );
+}
