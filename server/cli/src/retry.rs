@@ -6,6 +6,8 @@ use anyhow::Result;
 use tierlog_wire::ResponseError;
 use tierlog_wire::client::ClientError;
 
+const WARN_AFTER: Duration = Duration::from_secs(2);
+
 /// An error code in a response, with the server's own explanation where it gave one.
 #[derive(Debug, thiserror::Error)]
 #[error("{explanation}")]
@@ -43,15 +45,16 @@ fn is_transient(error: &anyhow::Error) -> bool {
 pub struct Retries {
     limit: Duration,
     failing_since: Option<Instant>,
+    has_warned: bool,
 }
 
 impl Retries {
     pub fn new(limit: Duration) -> Self {
-        Self { limit, failing_since: None }
+        Self { limit, failing_since: None, has_warned: false }
     }
 
     pub fn made_progress(&mut self) {
-        self.failing_since = None;
+        *self = Self::new(self.limit);
     }
 
     /// Waits before the next attempt, or returns the error if there should be none.
@@ -62,6 +65,9 @@ impl Retries {
         let failing_for = self.failing_since.get_or_insert_with(Instant::now).elapsed();
         if failing_for >= self.limit {
             return Err(error.context(format!("gave up after {:?} (--timeout)", self.limit)));
+        }
+        if failing_for >= WARN_AFTER && !std::mem::replace(&mut self.has_warned, true) {
+            crate::output::warn(format_args!("{error:#}; retrying for up to {:?}", self.limit));
         }
         tokio::time::sleep(failing_for.clamp(Duration::from_millis(20), Duration::from_secs(1))).await;
         Ok(())
