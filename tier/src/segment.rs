@@ -11,10 +11,10 @@ use tierlog_hot::LogState;
 use tierlog_hot::batch::{Batch, NO_TIMESTAMP};
 use tierlog_hot::format::Document;
 
-use crate::bucket::ObjectWriter;
+use crate::bucket::{Bucket, ObjectWriter};
 use crate::folder::{INDEX, LOG};
 use crate::log::Draft;
-use crate::manifest::Entry;
+use crate::manifest::{Entry, NOT_AS_LISTED};
 use crate::{Folder, Tier, TierError};
 
 /// A scan asks for this much at a time, with `SCAN_AHEAD` requests under way.
@@ -57,16 +57,30 @@ impl Chunk {
 }
 
 impl SegmentIndex {
+    pub(crate) async fn load(bucket: &Bucket, folder: &Folder, segment: &Entry) -> Result<Self, TierError> {
+        let key = folder.key(&segment.name, INDEX);
+        let (index, _) = bucket.get_document::<Self>(&key).await?;
+        if index.matches(segment) { Ok(index) } else { Err(TierError::damaged(key, NOT_AS_LISTED)) }
+    }
+
     /// Whether the chunks tile exactly the segment that `entry` describes.
-    pub(crate) fn matches(&self, entry: &Entry) -> bool {
+    fn matches(&self, entry: &Entry) -> bool {
         let reached = self.chunks.iter().try_fold((0, entry.base_offset), |(position, offset), chunk| {
             (chunk.position == position && chunk.end_offset > offset).then(|| (chunk.end_position(), chunk.end_offset))
         });
         reached == Some((entry.bytes, entry.end_offset))
     }
+}
 
+/// The part of an index that reads need. The rest grows with the number of producers, and is not worth caching.
+#[derive(Debug)]
+pub(crate) struct ChunkIndex {
+    pub chunks: Box<[Chunk]>,
+}
+
+impl ChunkIndex {
     /// The number of the first chunk that ends after `offset`.
-    pub(crate) fn chunk_at(&self, offset: i64) -> usize {
+    pub fn chunk_at(&self, offset: i64) -> usize {
         self.chunks.partition_point(|chunk| chunk.end_offset <= offset)
     }
 }
@@ -150,8 +164,9 @@ impl SegmentWriter {
 }
 
 impl Tier {
+    /// Always makes a request.
     pub async fn segment_index(&self, folder: &Folder, segment: &Entry) -> Result<Arc<SegmentIndex>, TierError> {
-        crate::cold::resolve(|| self.cold.index(folder, segment)).await
+        SegmentIndex::load(&self.bucket, folder, segment).await.map(Arc::new)
     }
 
     /// The batches that hold `offsets`, and perhaps a few around them, in verified pieces of whole batches.
@@ -162,7 +177,7 @@ impl Tier {
         segment: &Entry,
         offsets: Range<i64>,
     ) -> Result<BoxStream<'static, Result<Bytes, TierError>>, TierError> {
-        let index = self.segment_index(folder, segment).await?;
+        let index = crate::cold::resolve(|| self.cold.index(folder, segment)).await?;
         let end = (index.chunk_at(offsets.end.saturating_sub(1)) + 1).min(index.chunks.len());
         let wanted = &index.chunks[index.chunk_at(offsets.start).min(end)..end];
         let runs: Vec<_> =

@@ -12,8 +12,8 @@ use super::shelf::{Promise, Shelf};
 use crate::bucket::Bucket;
 use crate::folder::LOG;
 use crate::manifest::Entry;
-use crate::segment::Chunk;
-use crate::{Folder, SegmentIndex, TierError};
+use crate::segment::{Chunk, ChunkIndex};
+use crate::{Folder, TierError};
 
 /// Memory is handed out in units of this size.
 const UNIT_BYTES: u64 = 1024;
@@ -45,6 +45,11 @@ impl AsRef<[u8]> for Held {
 
 type Run = std::collections::VecDeque<(Chunk, Promise<Bytes>)>;
 
+/// In whole units, as memory is handed out; otherwise tiny chunks could use it all up within the cache's share.
+fn cost(chunk: &Chunk) -> u64 {
+    u64::from(chunk.bytes).next_multiple_of(UNIT_BYTES)
+}
+
 impl Downloads {
     pub fn new(bucket: Bucket, budget_bytes: u64, chunks: Arc<Shelf<Bytes>>) -> Self {
         let total_units = (budget_bytes / 8 * 7 / UNIT_BYTES).try_into().unwrap_or(u32::MAX);
@@ -65,7 +70,7 @@ impl Downloads {
         &self,
         folder: &Folder,
         segment: &Entry,
-        index: &SegmentIndex,
+        index: &ChunkIndex,
         number: usize,
         bytes: usize,
     ) -> Result<Bytes, Miss> {
@@ -75,13 +80,13 @@ impl Downloads {
                 return found;
             }
             let first = index.chunks[number];
-            let Some(promise) = self.chunks.promise(key.clone(), first.bytes.into()) else { continue };
+            let Some(promise) = self.chunks.promise(key.clone(), cost(&first)) else { continue };
             let mut run = Run::from([(first, promise)]);
             let successors = index.chunks.iter().enumerate().skip(number + 1);
             run.extend(successors.take_while(|(_, chunk)| chunk.position < first.position + bytes as u64).map_while(
                 |(number, chunk)| {
                     let promise = self.has_room_for(chunk).then(|| (key.0.clone(), number));
-                    Some((*chunk, self.chunks.promise(promise?, chunk.bytes.into())?))
+                    Some((*chunk, self.chunks.promise(promise?, cost(chunk))?))
                 },
             ));
             let arrival = self.chunks.get(&key);
@@ -94,14 +99,14 @@ impl Downloads {
 
     /// Starts those of `chunks`, numbered from `first_number`, that are absent. False if memory is too short.
     pub fn prefetch(&self, folder: &Folder, segment: &Entry, first_number: usize, chunks: &[Chunk]) -> bool {
-        let bytes: u64 = chunks.iter().map(|chunk| u64::from(chunk.bytes)).sum();
+        let bytes: u64 = chunks.iter().map(cost).sum();
         if self.chunks.incoming_bytes() + bytes > self.optional_bytes {
             return false;
         }
         let name: Arc<str> = segment.name.as_str().into();
         let mut run = Run::new();
         for (chunk, number) in chunks.iter().zip(first_number..) {
-            match self.chunks.promise((name.clone(), number), chunk.bytes.into()) {
+            match self.chunks.promise((name.clone(), number), cost(chunk)) {
                 Some(promise) => run.push_back((*chunk, promise)),
                 None => self.start(folder, segment, std::mem::take(&mut run)),
             }
@@ -111,7 +116,7 @@ impl Downloads {
     }
 
     fn has_room_for(&self, chunk: &Chunk) -> bool {
-        self.chunks.incoming_bytes() + u64::from(chunk.bytes) <= self.optional_bytes
+        self.chunks.incoming_bytes() + cost(chunk) <= self.optional_bytes
     }
 
     fn start(&self, folder: &Folder, segment: &Entry, mut run: Run) {
@@ -155,7 +160,7 @@ impl Downloads {
                 bytes.extend_from_slice(&piece.split_to(piece.len().min(len - bytes.len())));
             }
             let held = Held { bytes, _memory: memory.split(self.units(&chunk) as usize) };
-            let outcome = chunk.verify(key, &held.bytes).map(|()| (Bytes::from_owner(held), len));
+            let outcome = chunk.verify(key, &held.bytes).map(|()| (Bytes::from_owner(held), cost(&chunk) as usize));
             if let Some((_, promise)) = run.pop_front() {
                 promise.keep(outcome);
             }

@@ -24,16 +24,18 @@ use futures::future::Shared;
 use read_ahead::Readers;
 use shelf::Shelf;
 use tierlog_hot::batch::{self, TimestampMatch};
-use tierlog_hot::format::Document;
 
 use crate::bucket::Bucket;
-use crate::folder::{INDEX, LOG, PAGE};
-use crate::manifest::{Entry, Page};
+use crate::folder::{LOG, PAGE};
+use crate::manifest::{Entry, NOT_AS_LISTED, Page};
+use crate::segment::ChunkIndex;
 use crate::{Folder, ReadRequest, SegmentIndex, TierError};
 
 /// Also how long records that compaction or retention removed can stay in memory.
 const CHUNK_IDLE: Duration = Duration::from_secs(60);
 const DOCUMENT_IDLE: Duration = Duration::from_secs(3600);
+/// What a cached index takes besides its chunks: its name, and the cache's own records.
+const INDEX_OVERHEAD_BYTES: usize = 400;
 /// A seek downloads at most this much, since the reader may not come back.
 const SEEK_BYTES: usize = 1 << 20;
 
@@ -78,7 +80,7 @@ pub(crate) async fn resolve<T>(mut attempt: impl FnMut() -> Result<T, Miss>) -> 
 pub(crate) struct Cold {
     bucket: Bucket,
     pages: Arc<Shelf<Arc<Page>>>,
-    indexes: Arc<Shelf<Arc<SegmentIndex>>>,
+    indexes: Arc<Shelf<Arc<ChunkIndex>>>,
     downloads: Downloads,
     readers: Readers,
 }
@@ -106,20 +108,28 @@ impl Cold {
     }
 
     pub fn page(&self, folder: &Folder, entry: &Entry) -> Result<Arc<Page>, Miss> {
-        self.document(&self.pages, folder, entry, PAGE, Page::matches)
+        self.document(&self.pages, folder, entry, |bucket, folder, entry| async move {
+            let key = folder.key(&entry.name, PAGE);
+            let (page, bytes) = bucket.get_document::<Page>(&key).await?;
+            if page.matches(&entry) { Ok((Arc::new(page), bytes)) } else { Err(TierError::damaged(key, NOT_AS_LISTED)) }
+        })
     }
 
-    pub fn index(&self, folder: &Folder, segment: &Entry) -> Result<Arc<SegmentIndex>, Miss> {
-        self.document(&self.indexes, folder, segment, INDEX, SegmentIndex::matches)
+    pub fn index(&self, folder: &Folder, segment: &Entry) -> Result<Arc<ChunkIndex>, Miss> {
+        self.document(&self.indexes, folder, segment, |bucket, folder, segment| async move {
+            let chunks: Box<[_]> = SegmentIndex::load(&bucket, &folder, &segment).await?.chunks.into();
+            let bytes = INDEX_OVERHEAD_BYTES + size_of_val(&*chunks);
+            Ok((Arc::new(ChunkIndex { chunks }), bytes))
+        })
     }
 
-    fn document<D: Document + Send + Sync + 'static>(
+    /// `load` yields the document and its size in memory.
+    fn document<D: Send + Sync + 'static, F: Future<Output = Result<(Arc<D>, usize), TierError>> + Send + 'static>(
         &self,
         shelf: &Arc<Shelf<Arc<D>>>,
         folder: &Folder,
         entry: &Entry,
-        extension: &str,
-        matches: fn(&D, &Entry) -> bool,
+        load: impl Fn(Bucket, Folder, Entry) -> F,
     ) -> Result<Arc<D>, Miss> {
         let slot = (entry.name.as_str().into(), 0);
         loop {
@@ -127,15 +137,8 @@ impl Cold {
                 return found;
             }
             let Some(promise) = shelf.promise(slot.clone(), 0) else { continue };
-            let (bucket, key, entry) = (self.bucket.clone(), folder.key(&entry.name, extension), entry.clone());
             let arrival = shelf.get(&slot);
-            tokio::spawn(async move {
-                promise.keep(match bucket.get_document(&key).await {
-                    Ok((document, bytes)) if matches(&document, &entry) => Ok((Arc::new(document), bytes)),
-                    Ok(_) => Err(TierError::damaged(key, "it does not match the manifest")),
-                    Err(error) => Err(error),
-                });
-            });
+            tokio::spawn(load(self.bucket.clone(), folder.clone(), entry.clone()).map(|loaded| promise.keep(loaded)));
             if let Some(arrival) = arrival {
                 return arrival;
             }
@@ -162,13 +165,20 @@ impl Cold {
     }
 
     /// Whole batches from `request.offset` on, as far as they are in memory and fit.
-    pub fn read(&self, folder: &Folder, entries: &[Entry], request: &ReadRequest) -> Result<Vec<Bytes>, Miss> {
+    /// From `seam` on the disk has the records, so read-ahead ends there.
+    pub fn read(
+        &self,
+        folder: &Folder,
+        entries: &[Entry],
+        seam: i64,
+        request: &ReadRequest,
+    ) -> Result<Vec<Bytes>, Miss> {
         let outcome = self.read_segment(folder, entries, request);
         let served = outcome
             .as_ref()
             .map_or((request.offset, 0), |(pieces, next_offset)| (*next_offset, pieces.iter().map(Bytes::len).sum()));
         if !matches!(outcome, Err(Miss::Failed(_))) {
-            self.read_ahead(folder, entries, request.offset, served);
+            self.read_ahead(folder, entries, request.offset..seam, served);
         }
         Ok(outcome?.0)
     }

@@ -4,6 +4,7 @@
 //! lately, so a fast replay soon has tens of megabytes in flight, and a slow one only what it will need in seconds.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -73,7 +74,8 @@ impl Readers {
     fn put(&self, folder: &Folder, next_offset: i64, cursor: Cursor) {
         let mut table = self.table.lock();
         let key = (folder.clone(), next_offset);
-        table.take(&key);
+        // Readers in step share a cursor, and those that found it taken must not start it afresh.
+        let cursor = table.take(&key).filter(|other| other.recent_bytes > cursor.recent_bytes).unwrap_or(cursor);
         if table.cursors.len() < MAX_READERS {
             table.sequential += u64::from(cursor.is_sequential);
             table.cursors.insert(key, cursor);
@@ -82,11 +84,11 @@ impl Readers {
 }
 
 impl Cold {
-    /// Follows a read at `offset` that served `bytes` up to `next_offset`; 0 bytes if it is still waiting.
-    pub(super) fn read_ahead(&self, folder: &Folder, entries: &[Entry], offset: i64, served: (i64, usize)) {
+    /// Follows a read at the start of `cold` that served `bytes` up to `next_offset`; 0 bytes if it is still waiting.
+    pub(super) fn read_ahead(&self, folder: &Folder, entries: &[Entry], cold: Range<i64>, served: (i64, usize)) {
         let (next_offset, bytes) = served;
         let updated = Instant::now();
-        let Some((cursor, share)) = self.readers.take(folder, offset) else {
+        let Some((cursor, share)) = self.readers.take(folder, cold.start) else {
             if bytes > 0 {
                 let first = Cursor { is_sequential: false, recent_bytes: bytes as f64, updated, requested_offset: 0 };
                 self.readers.put(folder, next_offset, first);
@@ -96,16 +98,19 @@ impl Cold {
         let faded = 0.5f64.powf((updated - cursor.updated).div_duration_f64(HALF_LIFE));
         let recent_bytes = cursor.recent_bytes * faded + bytes as f64;
         let window = ((2. * recent_bytes) as u64).clamp(MIN_WINDOW_BYTES, MAX_WINDOW_BYTES).min(share);
-        let requested_offset = self.fill_window(folder, entries, next_offset, cursor.requested_offset, window);
+        let requested_offset =
+            self.fill_window(folder, entries, next_offset..cold.end, cursor.requested_offset, window);
         self.readers.put(folder, next_offset, Cursor { is_sequential: true, recent_bytes, updated, requested_offset });
     }
 
-    /// Requests the `window` bytes that follow `offset`, across segments. Returns the new requested offset.
-    fn fill_window(&self, folder: &Folder, entries: &[Entry], mut offset: i64, requested: i64, window: u64) -> i64 {
+    /// Requests the first `window` bytes of `cold`, across segments. Returns the new requested offset.
+    fn fill_window(&self, folder: &Folder, entries: &[Entry], cold: Range<i64>, requested: i64, window: u64) -> i64 {
+        let mut offset = cold.start;
         let get_bytes = (window / GETS_PER_WINDOW).clamp(*GET_BYTES.start(), *GET_BYTES.end());
         let (mut requested, mut room, mut is_gapless) = (requested.max(offset), window, true);
         for _ in 0..MAX_SEGMENTS_AHEAD {
-            let Ok(Some(segment)) = self.find_segment(folder, entries, &|entry| entry.end_offset > offset) else {
+            let wanted = |entry: &Entry| entry.end_offset > offset && entry.base_offset < cold.end;
+            let Ok(Some(segment)) = self.find_segment(folder, entries, &wanted) else {
                 break;
             };
             let mut ahead = segment.bytes;

@@ -6,13 +6,10 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
-
 use super::{TieredLog, Writer};
 use crate::TierError;
 use crate::folder::{INDEX, LOG, PAGE};
-use crate::manifest::{Editor, Entry, Manifest, Page, RetiredKind};
+use crate::manifest::{Editor, Manifest, Page, Retired, RetiredKind, RetiredList};
 
 impl TieredLog {
     /// Whether [`collect`](Self::collect) has work. Makes no request.
@@ -35,17 +32,9 @@ impl TieredLog {
         let deletable = if may_delete_retired { self.count_deletable(&current) } else { 0 };
         if deletable > 0 || self.start_has_moved(&current) {
             let mut editor = Editor::new(&self.tier, &self.folder, &current);
-            let mut keys = Vec::new();
-            for retired in editor.manifest.retired.drain(..deletable) {
-                match retired.kind {
-                    RetiredKind::Segment => keys.extend(self.segment_keys(&retired.name)),
-                    RetiredKind::Page => keys.push(self.folder.key(&retired.name, PAGE)),
-                    RetiredKind::Tree => self.delete_tree(&retired.name, u8::MAX).await?,
-                }
-            }
-            self.tier.bucket.delete(&keys).await?;
+            self.delete_retired(editor.manifest.retired.drain(..deletable).collect()).await?;
             editor.start_at(self.start_offset()).await?;
-            self.commit(&mut writer, editor, self.drafts.begin()).await?;
+            self.commit(&mut writer, editor, self.draft()).await?;
         }
 
         let abandoned = self.drafts.abandoned();
@@ -65,32 +54,45 @@ impl TieredLog {
         manifest.retired.iter().take_while(|retired| retired.at_ms <= cutoff_ms).count()
     }
 
-    fn segment_keys(&self, name: &str) -> [String; 2] {
-        [LOG, INDEX].map(|extension| self.folder.key(name, extension))
-    }
-
-    /// The entries of a retired page below `level`. A page is deleted after its entries, so a missing one has none.
-    async fn retired_entries(&self, name: &str, level: u8) -> Result<Vec<Entry>, TierError> {
-        match self.tier.bucket.get_document::<Page>(&self.folder.key(name, PAGE)).await {
-            Ok((page, _)) => Ok(page.entries.into_iter().filter(|entry| entry.level < level).collect()),
+    /// What goes together with `retired`. A page is deleted after its members, so a missing one has none.
+    async fn members(&self, retired: &Retired) -> Result<Vec<Retired>, TierError> {
+        let (bucket, key) = (&self.tier.bucket, self.folder.key(&retired.name, PAGE));
+        let found = match retired.kind {
+            RetiredKind::Segment | RetiredKind::Page => return Ok(Vec::new()),
+            RetiredKind::List => {
+                bucket.get_document::<RetiredList>(&key).await.map(|(list, _)| (list.name, list.retired))
+            }
+            RetiredKind::Tree => bucket.get_document::<Page>(&key).await.map(|(page, _)| {
+                (page.name, page.entries.into_iter().map(|entry| Retired::whole(entry, retired.at_ms)).collect())
+            }),
+        };
+        match found {
+            Ok((name, members)) if name == retired.name => Ok(members),
+            Ok(_) => Err(TierError::damaged(key, "it holds another page")),
             Err(TierError::Missing(_)) => Ok(Vec::new()),
             Err(error) => Err(error),
         }
     }
 
-    fn delete_tree<'a>(&'a self, name: &'a str, level: u8) -> BoxFuture<'a, Result<(), TierError>> {
-        async move {
-            let mut keys = Vec::new();
-            for entry in self.retired_entries(name, level).await? {
-                match entry.is_segment() {
-                    true => keys.extend(self.segment_keys(&entry.name)),
-                    false => self.delete_tree(&entry.name, entry.level).await?,
+    async fn delete_retired(&self, mut pending: Vec<Retired>) -> Result<(), TierError> {
+        let (mut keys, mut opened) = (Vec::new(), HashSet::new());
+        while let Some(retired) = pending.pop() {
+            match retired.kind {
+                RetiredKind::Segment => keys.extend([LOG, INDEX].map(|kind| self.folder.key(&retired.name, kind))),
+                RetiredKind::Page => keys.push(self.folder.key(&retired.name, PAGE)),
+                // It comes up a second time once its members have been dealt with.
+                RetiredKind::Tree | RetiredKind::List if opened.insert(retired.name.clone()) => {
+                    let members = self.members(&retired).await?;
+                    pending.push(retired);
+                    pending.extend(members);
+                }
+                RetiredKind::Tree | RetiredKind::List => {
+                    self.tier.bucket.delete(&std::mem::take(&mut keys)).await?;
+                    keys.push(self.folder.key(&retired.name, PAGE));
                 }
             }
-            self.tier.bucket.delete(&keys).await?;
-            self.tier.bucket.delete(&[self.folder.key(name, PAGE)]).await
         }
-        .boxed()
+        self.tier.bucket.delete(&keys).await
     }
 
     async fn sweep_if_due(&self, writer: &mut Writer) -> Result<(), TierError> {
@@ -120,12 +122,10 @@ impl TieredLog {
             }
             names.insert(entry.name);
         }
-        let mut retired: Vec<_> =
-            manifest.retired.iter().map(|retired| (retired.name.clone(), retired.kind == RetiredKind::Tree)).collect();
-        while let Some((name, is_tree)) = retired.pop() {
-            if names.insert(name.clone()) && is_tree {
-                let entries = self.retired_entries(&name, u8::MAX).await?;
-                retired.extend(entries.into_iter().map(|entry| (entry.name.clone(), !entry.is_segment())));
+        let mut pending = manifest.retired.clone();
+        while let Some(retired) = pending.pop() {
+            if names.insert(retired.name.clone()) {
+                pending.extend(self.members(&retired).await?);
             }
         }
         Ok(names)

@@ -1,5 +1,6 @@
 //! Every change to the manifest goes through here.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -15,7 +16,11 @@ impl TieredLog {
 
     /// Starts a replacement for the segments from `base_offset` on. [`claim`](Self::claim) must have succeeded.
     pub fn segment_writer(&self, base_offset: i64) -> SegmentWriter {
-        SegmentWriter::new(self.tier.clone(), self.folder.clone(), self.drafts.begin(), base_offset)
+        SegmentWriter::new(self.tier.clone(), self.folder.clone(), self.draft(), base_offset)
+    }
+
+    pub(crate) fn draft(&self) -> Draft {
+        self.drafts.begin()
     }
 
     /// Swaps `new` for the neighbours `old`, and updates the compactor's progress, in one commit.
@@ -46,17 +51,15 @@ impl TieredLog {
         let mut writer = self.writer.lock().await;
         let mut editor = Editor::new(&self.tier, &self.folder, &*self.claim_with(&mut writer).await?);
         progress(&mut editor.manifest.cleaning);
-        self.commit(&mut writer, editor, self.drafts.begin()).await
+        self.commit(&mut writer, editor, self.draft()).await
     }
 
     pub(super) async fn claim_with(self: &Arc<Self>, writer: &mut Writer) -> Result<Arc<Manifest>, TierError> {
         self.check_usable()?;
-        if self.files.try_lock().is_none_or(|is_unsettled| !*is_unsettled) {
-            self.save_unsettled().await;
-        }
+        self.save_unsettled().await;
         let manifest = writer.journal.claim(|found| self.adopt(found.cloned().unwrap_or_default())).await?;
-        self.publish(manifest.clone()).await;
-        Ok(manifest)
+        self.publish(&manifest).await;
+        Ok(self.manifest())
     }
 
     /// Refuses a manifest that cannot be the continuation of what this disk knows.
@@ -91,25 +94,36 @@ impl TieredLog {
         self.check_usable()?;
         draft.begin_commit();
         let committed = writer.journal.commit(next).await?;
-        self.publish(committed).await;
+        self.publish(&committed).await;
         draft.end_commit();
         Ok(())
     }
 
-    async fn publish(self: &Arc<Self>, committed: Arc<Manifest>) {
-        self.start_offset.fetch_max(committed.start_offset, SeqCst);
-        let previous = std::mem::replace(&mut *self.manifest.lock(), committed.clone());
-        if previous != committed {
+    /// Shows readers a committed manifest. The caller holds `writer`.
+    async fn publish(self: &Arc<Self>, committed: &Manifest) {
+        let (previous, mut next) = (self.manifest(), committed.clone());
+        // Until now readers could choose what the commit retires, and a commit can stay in doubt for hours.
+        let now_ms = self.tier.clock.now_ms();
+        let known: HashMap<_, _> = previous.retired.iter().map(|retired| (&retired.name, retired.at_ms)).collect();
+        for retired in &mut next.retired {
+            retired.at_ms = known.get(&retired.name).copied().unwrap_or(now_ms);
+        }
+        self.start_offset.fetch_max(next.start_offset, SeqCst);
+        if next != *previous {
+            *self.manifest.lock() = Arc::new(next);
             self.save_unsettled().await;
         }
     }
 
     /// A failure is only logged: a full disk must not stop the uploads and evictions that free it.
     async fn save_unsettled(self: &Arc<Self>) {
+        if self.files.try_lock().is_some_and(|saved| self.is_saved(&saved, true)) {
+            return;
+        }
         let log = self.clone();
         let saved = blocking(move || {
-            let mut is_unsettled = log.files.lock();
-            log.save(log.start_offset(), true).map(|()| *is_unsettled = true)
+            let mut saved = log.files.lock();
+            log.save(&mut saved, log.start_offset(), true)
         });
         if let Err(error @ TierError::Local(_)) = saved.await {
             tracing::warn!(%error, "cannot keep a local copy of the manifest");

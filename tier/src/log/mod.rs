@@ -42,12 +42,19 @@ const STATE_FILE: &str = "tier.state";
 /// A killed process's last write may land late, so its orphans are looked for a second time.
 const SWEEP_DELAYS_MS: [i64; 2] = [10 * 60_000, 0];
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 struct SavedState {
     start_offset: i64,
     manifest: Arc<Manifest>,
     /// A process wrote to the bucket and did not stop cleanly: `manifest` may be behind, and orphans may exist.
     is_unsettled: bool,
+}
+
+impl SavedState {
+    /// Recovery does without the local segments below this offset.
+    fn covered_offset(&self) -> i64 {
+        self.start_offset.max(self.manifest.end_offset)
+    }
 }
 
 impl Document for SavedState {
@@ -60,13 +67,13 @@ pub struct TieredLog {
     tier: Arc<Tier>,
     folder: Folder,
     epoch: Epoch,
-    state_path: PathBuf,
+    dir: PathBuf,
     hot: Mutex<Log>,
     start_offset: AtomicI64,
     /// The latest manifest that is known to be committed.
     manifest: Mutex<Arc<Manifest>>,
-    /// Held while the state file is written or segments are removed; its value is the file's `is_unsettled`.
-    files: Mutex<bool>,
+    /// Held while the state file is written or segments are removed; its value is what that file says.
+    files: Mutex<SavedState>,
     /// Held by the one running sync or checkpoint.
     flushing: Mutex<()>,
     /// Why the local log can no longer be trusted.
@@ -119,7 +126,7 @@ impl TieredLog {
             }
             loaded => loaded?.unwrap_or_default(),
         };
-        let covered = saved.start_offset.max(saved.manifest.end_offset);
+        let covered = saved.covered_offset();
         let hot = Log::open(tier.disk.clone(), dir, config, covered, tier.clock.now_ms())?;
         if hot.end_offset() < covered {
             let reason = format!("its segments end at offset {}, but offset {covered} was reached", hot.end_offset());
@@ -144,11 +151,11 @@ impl TieredLog {
             sweeps_due_ms: SWEEP_DELAYS_MS.iter().filter(|_| saved.is_unsettled).map(|delay| now_ms + delay).collect(),
         };
         Arc::new(Self {
-            state_path: dir.join(STATE_FILE),
+            dir: dir.into(),
             hot: Mutex::new(hot),
             start_offset: AtomicI64::new(saved.start_offset),
-            manifest: Mutex::new(saved.manifest),
-            files: Mutex::new(saved.is_unsettled),
+            manifest: Mutex::new(saved.manifest.clone()),
+            files: Mutex::new(saved),
             flushing: Mutex::new(()),
             failure: std::sync::OnceLock::new(),
             writer: writer.into(),
@@ -229,11 +236,20 @@ impl TieredLog {
         Ok(())
     }
 
-    /// Deletes the records below `offset`, which must be synced. Their space is reclaimed later. Blocks.
+    /// Deletes the records below `offset`, which must not be past the end. Their space is reclaimed later. Blocks.
     pub fn advance_start(&self, offset: i64) -> Result<(), TierError> {
-        let is_unsettled = self.files.lock();
+        // A power cut must not leave the end below the start.
+        let is_synced = || offset <= self.hot().synced_offset();
+        if !is_synced() {
+            self.flush(false, || ())?;
+        }
+        if !is_synced() {
+            return Err(TierError::Refused(format!("offset {offset} is past the end of the partition")));
+        }
+        let mut saved = self.files.lock();
         if offset > self.start_offset() {
-            self.save(offset, *is_unsettled)?;
+            let is_unsettled = saved.is_unsettled;
+            self.save(&mut saved, offset, is_unsettled)?;
             self.start_offset.fetch_max(offset, SeqCst);
             self.hot().forget_epochs_before(offset);
         }
@@ -250,17 +266,23 @@ impl TieredLog {
     pub fn settle_and_close(&self) -> Result<(), TierError> {
         let writer = self.writer.try_lock();
         let is_idle = writer.as_ref().is_ok_and(|w| !w.journal.is_in_doubt() && w.sweeps_due_ms.is_empty());
-        let is_unsettled = self.files.lock();
-        let settles = *is_unsettled && is_idle && self.drafts.are_all_listed();
-        let outcome = if settles { self.save(self.start_offset(), false) } else { Ok(()) };
+        let mut saved = self.files.lock();
+        let is_unsettled = !(is_idle && self.drafts.are_all_listed());
+        let is_saved = self.is_saved(&saved, is_unsettled);
+        let outcome = if is_saved { Ok(()) } else { self.save(&mut saved, self.start_offset(), is_unsettled) };
         self.is_closed.store(true, SeqCst);
         outcome
     }
 
-    /// The caller holds `files`.
-    fn save(&self, start_offset: i64, is_unsettled: bool) -> Result<(), TierError> {
+    fn is_saved(&self, saved: &SavedState, is_unsettled: bool) -> bool {
+        saved.is_unsettled == is_unsettled && Arc::ptr_eq(&saved.manifest, &self.manifest())
+    }
+
+    fn save(&self, saved: &mut SavedState, start_offset: i64, is_unsettled: bool) -> Result<(), TierError> {
         self.check_usable()?;
         let state = SavedState { start_offset, manifest: self.manifest(), is_unsettled };
-        Ok(format::store(&*self.tier.disk, &self.state_path, &state)?)
+        format::store(&*self.tier.disk, &self.dir.join(STATE_FILE), &state)?;
+        *saved = state;
+        Ok(())
     }
 }

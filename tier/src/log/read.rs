@@ -63,7 +63,8 @@ pub enum Read {
 
 enum Place {
     Hot(Arc<Segment>),
-    Cold(Arc<Manifest>),
+    /// With the offset from which the disk serves.
+    Cold(Arc<Manifest>, i64),
     Nowhere,
 }
 
@@ -77,8 +78,8 @@ impl TieredLog {
                     return Ok(Read::Ready { records: Records::None, has_more: false });
                 }
                 Place::Hot(segment) => segment,
-                Place::Cold(manifest) => {
-                    return match self.tier.cold.read(&self.folder, &manifest.entries, &request) {
+                Place::Cold(manifest, seam) => {
+                    return match self.tier.cold.read(&self.folder, &manifest.entries, seam, &request) {
                         Ok(pieces) => Ok(Read::Ready { records: Records::Cold(pieces), has_more: true }),
                         Err(Miss::Loading(arrival)) => Ok(Read::Loading(arrival)),
                         Err(Miss::Failed(error)) => Err(error),
@@ -112,15 +113,16 @@ impl TieredLog {
     fn place_of(&self, offset: i64) -> Result<Place, TierError> {
         self.check_usable()?;
         // Eviction follows the manifest and the start, so these are read after the local log.
-        let (segment, end_offset) = {
+        let (segment, local_start, end_offset) = {
             let mut hot = self.hot();
-            (hot.segment_at(offset), hot.end_offset())
+            (hot.segment_at(offset), hot.start_offset(), hot.end_offset())
         };
         let manifest = self.manifest();
+        let seam = local_start.max(manifest.cleaning.rewritten_offset);
         match segment {
             _ if offset < self.start_offset() || offset > end_offset => Ok(Place::Nowhere),
-            Some(segment) if offset >= manifest.cleaning.rewritten_offset => Ok(Place::Hot(segment)),
-            _ if offset < manifest.end_offset => Ok(Place::Cold(manifest)),
+            Some(segment) if offset >= seam => Ok(Place::Hot(segment)),
+            _ if offset < manifest.end_offset => Ok(Place::Cold(manifest, seam)),
             _ => Err(self.manifest_unknown()),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tierlog_hot::Extent;
+use tierlog_hot::{AtPath, Extent};
 
 use super::TieredLog;
 use crate::TierError;
@@ -68,11 +68,18 @@ impl TieredLog {
 
     /// Removes the local segments that are deleted, compacted, or uploaded and beyond `retention`. Blocks.
     pub fn evict(&self, retention: LocalRetention) -> Result<(), TierError> {
-        let _files = self.files.lock();
+        let saved = self.files.lock();
         self.check_usable()?;
         let Some(offset) = self.eviction_offset(retention) else { return Ok(()) };
         let segments = self.hot().take_segments_below(offset);
-        Ok(segments.iter().try_for_each(|segment| segment.remove_files())?)
+        for segment in segments {
+            segment.remove_files()?;
+            // A power cut may undo any of the removals, and recovery accepts a gap only where the state file covers it.
+            if offset > saved.covered_offset() {
+                self.tier.disk.sync_dir(&self.dir).at(&self.dir)?;
+            }
+        }
+        Ok(())
     }
 
     /// Where the log should start, if `retention` moves that. It may be the end of the active segment.

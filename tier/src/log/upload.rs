@@ -33,10 +33,11 @@ impl TieredLog {
         }
         let mut writer = self.writer.lock().await;
         let current = self.claim_with(&mut writer).await?;
-        let Some(segment) = self.next_to_upload(stable_offset) else { return Ok(None) };
-        let from = self.upload_offset();
+        let Some((segment, from)) = self.next_to_upload(stable_offset) else { return Ok(None) };
+        let end_offset = segment.extent().end_offset;
         let NewSegment { entry, draft } = match self.upload(segment, from).await {
-            Err(TierError::Local(error)) if error.is_not_found() && self.upload_offset() > from => return Ok(Some(0)),
+            // The segment has been deleted meanwhile, and its files with it.
+            Err(TierError::Local(_)) if self.start_offset() >= end_offset => return Ok(Some(0)),
             uploaded => uploaded?,
         };
 
@@ -51,11 +52,13 @@ impl TieredLog {
         Ok(Some(bytes))
     }
 
-    fn next_to_upload(&self, stable_offset: i64) -> Option<Arc<Segment>> {
-        let (from, mut hot) = (self.upload_offset(), self.hot());
-        let from = from.max(hot.start_offset());
-        let limit = hot.sealed_offset().min(stable_offset);
-        (from < limit).then(|| hot.segment_at(from)).flatten().filter(|segment| segment.extent().end_offset <= limit)
+    /// The segment, and the offset in it to start from.
+    fn next_to_upload(&self, stable_offset: i64) -> Option<(Arc<Segment>, i64)> {
+        // Eviction follows the start, so that is read under the local log's lock.
+        let mut hot = self.hot();
+        let (from, limit) = (self.upload_offset().max(hot.start_offset()), hot.sealed_offset().min(stable_offset));
+        let segment = (from < limit).then(|| hot.segment_at(from))??;
+        (segment.extent().end_offset <= limit).then_some((segment, from))
     }
 
     /// Uploads `segment` from the batch that holds `from`, verifying every batch on the way.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Entry, Manifest, Page, Retired, RetiredKind};
+use super::{Entry, Manifest, Page, Retired, RetiredKind, RetiredList};
 use crate::folder::PAGE;
 use crate::log::Draft;
 use crate::{Folder, Tier, TierError};
@@ -55,10 +55,18 @@ impl<'a> Editor<'a> {
         let capacity = self.tier.config.page_entries;
         while self.manifest.entries.len() > capacity {
             let run = run_to_pack(&self.manifest.entries, capacity);
-            let page = Page { entries: self.manifest.entries.drain(run.clone()).collect() };
-            let name = draft.name(page.entries[0].base_offset, &[PAGE]);
-            self.tier.bucket.put_document(&self.folder.key(&name, PAGE), &page).await?;
-            self.manifest.entries.insert(run.start, Entry::page_of(name, &page.entries));
+            let name = draft.name(self.manifest.entries[run.start].base_offset, &[PAGE]);
+            let page = Page { name, entries: self.manifest.entries.drain(run.clone()).collect() };
+            self.tier.bucket.put_document(&self.folder.key(&page.name, PAGE), &page).await?;
+            self.manifest.entries.insert(run.start, Entry::page_of(page.name, &page.entries));
+        }
+        // The oldest stay in the root, so that deletion keeps going however fast objects are retired.
+        if self.manifest.retired.len() > 2 * capacity {
+            let name = draft.name(self.manifest.start_offset, &[PAGE]);
+            let list = RetiredList { name, retired: self.manifest.retired.split_off(capacity) };
+            self.tier.bucket.put_document(&self.folder.key(&list.name, PAGE), &list).await?;
+            let at_ms = self.tier.clock.now_ms();
+            self.manifest.retired.push(Retired { name: list.name, kind: RetiredKind::List, at_ms });
         }
         Ok(self.manifest)
     }
@@ -83,10 +91,8 @@ impl<'a> Editor<'a> {
 
     fn splice(&mut self, indexes: Range<usize>, replacement: Option<Entry>) {
         let at_ms = self.tier.clock.now_ms();
-        for entry in self.manifest.entries.splice(indexes, replacement) {
-            let kind = if entry.is_segment() { RetiredKind::Segment } else { RetiredKind::Tree };
-            self.manifest.retired.push(Retired { name: entry.name, kind, at_ms });
-        }
+        let removed = self.manifest.entries.splice(indexes, replacement);
+        self.manifest.retired.extend(removed.map(|entry| Retired::whole(entry, at_ms)));
     }
 }
 

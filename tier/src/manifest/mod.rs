@@ -5,6 +5,8 @@
 //! segments there are. The first entry is always a segment, so retention can rule itself out without a request.
 
 mod editor;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 
@@ -13,6 +15,8 @@ use serde::{Deserialize, Serialize};
 use tierlog_hot::batch::NO_TIMESTAMP;
 use tierlog_hot::format::Document;
 
+pub(crate) const NOT_AS_LISTED: &str = "it does not match the manifest";
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
     /// Records below it are deleted, although the first segment may still hold some.
@@ -20,7 +24,7 @@ pub struct Manifest {
     /// Where the next upload starts.
     pub end_offset: i64,
     pub entries: Vec<Entry>,
-    /// No longer listed, and waiting to be deleted; oldest first.
+    /// No longer listed, and waiting to be deleted; oldest first. A long tail is moved out into a list.
     pub retired: Vec<Retired>,
     pub cleaning: Cleaning,
 }
@@ -94,6 +98,14 @@ pub struct Retired {
     pub at_ms: i64,
 }
 
+impl Retired {
+    /// `entry` and everything under it.
+    pub(crate) fn whole(entry: Entry, at_ms: i64) -> Self {
+        let kind = if entry.is_segment() { RetiredKind::Segment } else { RetiredKind::Tree };
+        Self { name: entry.name, kind, at_ms }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RetiredKind {
@@ -102,6 +114,8 @@ pub enum RetiredKind {
     Page,
     /// A page and everything under it.
     Tree,
+    /// A page of further retired objects, and those.
+    List,
 }
 
 /// The compactor's progress, committed together with the segments that it describes.
@@ -130,6 +144,8 @@ pub struct Tombstones {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Page {
+    /// Its own. Nothing else vouches for a retired page, and its entries are going to be deleted.
+    pub name: String,
     pub entries: Vec<Entry>,
 }
 
@@ -141,6 +157,18 @@ impl Document for Page {
 impl Page {
     /// Whether this is the page that `entry` describes. It also rules out cycles, since levels must fall.
     pub fn matches(&self, entry: &Entry) -> bool {
-        entry.level < u8::MAX && Entry::page_of(entry.name.clone(), &self.entries) == *entry
+        entry.level < u8::MAX && Entry::page_of(self.name.clone(), &self.entries) == *entry
     }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct RetiredList {
+    /// Its own, as in a [`Page`].
+    pub name: String,
+    pub retired: Vec<Retired>,
+}
+
+impl Document for RetiredList {
+    const KIND: &'static str = "retired-list";
+    const VERSION: u32 = 1;
 }

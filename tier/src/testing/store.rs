@@ -220,6 +220,8 @@ fn at_once<T>(request: impl Future<Output = T>) -> T {
 impl ObjectStore for FaultyStore {
     async fn put_opts(&self, key: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
         let request = (Operation::Put, key.clone(), payload.content_length() as u64);
+        // A copy, so that a small object does not keep its writer's whole buffer.
+        let payload = Bytes::copy_from_slice(&Bytes::from(payload)).into();
         self.clone().serve(request, |objects, key| async move { objects.put_opts(&key, payload, options).await }).await
     }
 
