@@ -1,3 +1,4 @@
 //! Internal to tierlog: key compaction and Parquet export. Both read and publish through the bucket tier.
 
+pub mod export;
 pub mod table;

@@ -1,0 +1,134 @@
+//! Encodes a step's row groups side by side, and streams them into its files in order.
+
+use std::collections::{HashMap, VecDeque};
+
+use tierlog_tier::bucket::{Bucket, ObjectWriter};
+use tierlog_tier::{TierError, joined};
+use tokio::task::JoinHandle;
+
+use super::progress::{Day, Totals, file_key};
+use crate::table::{ParquetFile, RowGroup, Rows, TableError};
+
+const GROUPS_IN_FLIGHT: usize = 2;
+const FINISHES_IN_FLIGHT: usize = 8;
+
+/// Dropping it abandons the unfinished files, of which a reader sees nothing.
+pub(super) struct Files<'a> {
+    bucket: &'a Bucket,
+    name: &'a str,
+    step: u64,
+    is_retry: bool,
+    encoding: VecDeque<Encoding>,
+    open: HashMap<Day, (ParquetFile, Upload)>,
+    finishing: VecDeque<JoinHandle<Result<(), TierError>>>,
+    written: Totals,
+}
+
+struct Encoding {
+    day: Day,
+    ends_file: bool,
+    group: JoinHandle<Result<RowGroup, TableError>>,
+}
+
+impl<'a> Files<'a> {
+    pub fn new(bucket: &'a Bucket, name: &'a str, step: u64, is_retry: bool) -> Self {
+        let (encoding, finishing) = (VecDeque::new(), VecDeque::new());
+        Self { bucket, name, step, is_retry, encoding, open: HashMap::new(), finishing, written: Totals::default() }
+    }
+
+    pub async fn add(&mut self, day: Day, rows: Rows, ends_file: bool) -> Result<(), TierError> {
+        self.store_groups(GROUPS_IN_FLIGHT - 1).await?;
+        self.written.rows += rows.len() as u64;
+        let group = tokio::task::spawn_blocking(|| RowGroup::encode(rows));
+        self.encoding.push_back(Encoding { day, ends_file, group });
+        Ok(())
+    }
+
+    /// Returns once every file is in the bucket.
+    pub async fn finish(mut self) -> Result<Totals, TierError> {
+        self.store_groups(0).await?;
+        self.await_finishes(0).await?;
+        Ok(self.written)
+    }
+
+    async fn store_groups(&mut self, may_remain: usize) -> Result<(), TierError> {
+        while self.encoding.len() > may_remain
+            && let Some(Encoding { day, ends_file, group }) = self.encoding.pop_front()
+        {
+            let (mut file, mut upload) = match self.open.remove(&day) {
+                Some(open) => open,
+                None => (ParquetFile::new()?, Upload::new(self, day)),
+            };
+            file.append(joined(group).await?)?;
+            if ends_file {
+                let rest = file.finish()?;
+                self.written.bytes += rest.len() as u64;
+                self.written.files += 1;
+                self.await_finishes(FINISHES_IN_FLIGHT - 1).await?;
+                self.finishing.push_back(tokio::spawn(upload.finish(rest)));
+            } else {
+                let bytes = file.take();
+                self.written.bytes += bytes.len() as u64;
+                upload.write(&bytes).await?;
+                self.open.insert(day, (file, upload));
+            }
+        }
+        Ok(())
+    }
+
+    async fn await_finishes(&mut self, may_remain: usize) -> Result<(), TierError> {
+        while self.finishing.len() > may_remain
+            && let Some(finish) = self.finishing.pop_front()
+        {
+            joined(finish).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Files<'_> {
+    fn drop(&mut self) {
+        self.finishing.iter().for_each(JoinHandle::abort);
+    }
+}
+
+impl From<TableError> for TierError {
+    fn from(error: TableError) -> Self {
+        Self::Refused(error.to_string())
+    }
+}
+
+/// One file's way into the bucket. A file that an earlier attempt left there is not touched: someone may be reading it.
+struct Upload {
+    bucket: Bucket,
+    key: String,
+    may_exist: bool,
+    /// `None` once the file is known to exist.
+    object: Option<ObjectWriter>,
+}
+
+impl Upload {
+    fn new(files: &Files<'_>, day: Day) -> Self {
+        let (bucket, key) = (files.bucket.clone(), file_key(files.name, day, files.step));
+        Self { object: Some(bucket.writer(&key)), may_exist: files.is_retry, bucket, key }
+    }
+
+    async fn write(&mut self, bytes: &[u8]) -> Result<(), TierError> {
+        if std::mem::take(&mut self.may_exist) && self.bucket.exists(&self.key).await? {
+            self.object = None;
+        }
+        match &mut self.object {
+            Some(object) => object.write(bytes).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn finish(mut self, rest: Vec<u8>) -> Result<(), TierError> {
+        self.write(&rest).await?;
+        drop(rest);
+        match self.object {
+            Some(object) => object.finish().await,
+            None => Ok(()),
+        }
+    }
+}
