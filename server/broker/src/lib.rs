@@ -1,1 +1,106 @@
-//! Internal to tierlog: the running service without sockets
+//! Internal to tierlog: the running service without sockets.
+//!
+//! [`Broker`] owns the topics and their partitions, answers requests for them, and runs the background jobs. The
+//! clock, the disk and the bucket are handed in through [`Environment`].
+
+mod admin;
+mod data_dirs;
+mod fetch;
+mod group_offsets;
+mod jobs;
+mod lifecycle;
+mod offsets;
+mod partition;
+mod produce;
+mod refusal;
+mod topic;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+pub use admin::{ConfigEdit, ConfigTarget, NewTopic};
+pub use data_dirs::DataDir;
+pub use fetch::{FetchLimits, FetchPart, Fetched};
+pub use group_offsets::OFFSETS_TOPIC;
+pub use jobs::Flushed;
+pub use lifecycle::{Environment, StartError};
+pub use offsets::OffsetQuery;
+use parking_lot::{Mutex, RwLock};
+pub use partition::Partition;
+pub use produce::{Acks, Produced};
+pub use refusal::Refusal;
+use tierlog_cluster::{CommandLog, Metadata};
+use tierlog_settings::{Dynamic, Settings};
+use tierlog_tier::Tier;
+use tierlog_wire::ResponseError;
+use tokio::sync::{Semaphore, watch};
+pub use topic::Topic;
+use topic::Topics;
+use uuid::Uuid;
+
+pub struct Broker {
+    pub settings: Settings,
+    pub tier: Arc<Tier>,
+    pub data_dirs: Vec<Arc<DataDir>>,
+    pub cluster_id: String,
+    pub counters: Counters,
+    topics: RwLock<Topics>,
+    /// Held from checking a change to the metadata until it has taken effect. Waiting for it blocks.
+    commands: Mutex<CommandLog>,
+    /// The state of `commands`, for readers who must not wait.
+    metadata: RwLock<Arc<Metadata>>,
+    producer_ids: tokio::sync::Mutex<std::ops::Range<i64>>,
+    /// Bounds the memory of large decompressions.
+    decompressions: Semaphore,
+    group_offsets: group_offsets::GroupOffsets,
+    jobs: jobs::Jobs,
+    /// Why the service must stop at once.
+    fatal: watch::Sender<Option<String>>,
+}
+
+#[derive(Debug, Default)]
+pub struct Counters {
+    pub produced_bytes: AtomicU64,
+    pub produced_records: AtomicU64,
+    pub fetched_hot_bytes: AtomicU64,
+    pub fetched_cold_bytes: AtomicU64,
+    pub upload_failures: AtomicU64,
+}
+
+impl Broker {
+    pub fn topic(&self, name: &str) -> Result<Arc<Topic>, Refusal> {
+        let topic = self.topics.read().by_name.get(name).cloned();
+        topic.ok_or_else(|| {
+            Refusal::new(ResponseError::UnknownTopicOrPartition, format!("there is no topic {name:.249?}"))
+        })
+    }
+
+    pub fn topic_by_id(&self, id: Uuid) -> Result<Arc<Topic>, Refusal> {
+        let topic = self.topics.read().by_id.get(&id).cloned();
+        topic.ok_or_else(|| Refusal::new(ResponseError::UnknownTopicId, "there is no topic with this id"))
+    }
+
+    /// Ordered by name.
+    pub fn topics(&self) -> Vec<Arc<Topic>> {
+        self.topics.read().by_name.values().cloned().collect()
+    }
+
+    pub fn node_id(&self) -> i32 {
+        self.settings.broker().node_id
+    }
+
+    /// The broker-level overrides made through the Kafka API.
+    pub fn dynamic(&self) -> Dynamic {
+        let metadata = self.metadata();
+        let node = metadata.node_configs.get(&self.node_id()).cloned().unwrap_or_default();
+        Dynamic { cluster: metadata.cluster_config.clone(), node }
+    }
+
+    fn metadata(&self) -> Arc<Metadata> {
+        self.metadata.read().clone()
+    }
+
+    fn now_ms(&self) -> i64 {
+        self.tier.clock.now_ms()
+    }
+}

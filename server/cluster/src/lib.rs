@@ -1,1 +1,9 @@
-//! Internal to tierlog: the metadata state machine and its command log
+//! Internal to tierlog: the service's metadata, as a deterministic state machine fed by a log of commands.
+
+mod command_log;
+mod metadata;
+mod names;
+
+pub use command_log::CommandLog;
+pub use metadata::{Command, DeletedTopic, Metadata, PartitionMeta, TopicMeta};
+pub use names::{check_topic_name, id_text, names_collide};

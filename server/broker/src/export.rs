@@ -1,0 +1,279 @@
+//! When topics are exported, and how their exports stand.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use tierlog_compactor::export::{self, ExportStats, Exporter, Logs, Progress, Totals};
+use tierlog_tier::TierError;
+use tierlog_wire::ResponseError;
+use tokio::sync::{Semaphore, oneshot};
+use uuid::Uuid;
+
+use crate::jobs::Job;
+use crate::topic::Hold;
+use crate::{Broker, Partition, Refusal, Topic};
+
+/// Bounds the memory of all exports together.
+const CONCURRENT_EXPORTS: usize = 2;
+
+pub struct Exports {
+    pub stats: Arc<ExportStats>,
+    pub failures: AtomicU64,
+    /// Deleted topics stay here until they are purged, since a topic must have one exporter for the whole process.
+    topics: Mutex<HashMap<Uuid, Arc<TopicExport>>>,
+    turns: Semaphore,
+}
+
+impl Default for Exports {
+    fn default() -> Self {
+        let turns = Semaphore::new(CONCURRENT_EXPORTS);
+        Self { stats: Arc::default(), failures: AtomicU64::new(0), topics: Mutex::default(), turns }
+    }
+}
+
+impl Exports {
+    pub(crate) fn forget(&self, topic_id: Uuid) {
+        self.topics.lock().remove(&topic_id);
+    }
+}
+
+pub(crate) struct TopicExport {
+    exporter: Exporter,
+    attempts: Mutex<Attempts>,
+}
+
+/// Starts afresh when the export is renamed or turned on or off, so that a cure need not wait out a back-off.
+#[derive(Default)]
+struct Attempts {
+    name: Option<String>,
+    job: Job,
+    last_error: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ExportStatus {
+    pub topic: String,
+    pub enabled: bool,
+    pub name: String,
+    pub url: String,
+    pub endpoint: Option<String>,
+    pub region: Option<String>,
+    pub compacted: bool,
+    #[serde(flatten)]
+    pub totals: Totals,
+    pub lag_records: i64,
+    pub last_export_ms: Option<i64>,
+    pub last_error: Option<String>,
+    pub partitions: Vec<PartitionExport>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PartitionExport {
+    pub partition: i32,
+    pub exported_offset: i64,
+    pub end_offset: i64,
+}
+
+impl Topic {
+    /// The offsets that wait for export. `None` if export is off, or a start has yet to ask the bucket for its progress.
+    pub fn export_lag(&self) -> Option<i64> {
+        let progress = self.export.exporter.progress(self.active_export()?);
+        let progress = progress.or_else(|| self.export_attempts().last_error.as_ref().map(|_| Arc::default()))?;
+        Some(lag(&self.export_offsets(&progress)))
+    }
+
+    pub(crate) fn export_hold(&self, partition: &Partition) -> Hold {
+        let exporter = &self.export.exporter;
+        let exported = |name| exporter.progress(name).map_or(0, |progress| progress.exported_offset(partition.index));
+        Hold { keep_from: self.active_export().map_or(i64::MAX, exported), may_delete_retired: exporter.is_settled() }
+    }
+
+    fn export_name(&self) -> &str {
+        self.config.export_name.as_ref().unwrap_or(&self.name)
+    }
+
+    fn active_export(&self) -> Option<&str> {
+        self.config.export_enable.then(|| self.export_name())
+    }
+
+    fn export_attempts(&self) -> parking_lot::MutexGuard<'_, Attempts> {
+        self.export.attempts.lock()
+    }
+
+    fn export_offsets(&self, progress: &Progress) -> Vec<PartitionExport> {
+        let describe = |partition: &Arc<Partition>| PartitionExport {
+            partition: partition.index,
+            exported_offset: progress.exported_offset(partition.index).max(partition.log.start_offset()),
+            end_offset: partition.log.hot().end_offset(),
+        };
+        self.online().map(describe).collect()
+    }
+
+    fn usable_logs(&self) -> Logs {
+        let usable = self.online().filter(|partition| partition.log.check_usable().is_ok());
+        usable.map(|partition| (partition.index, partition.log.clone())).collect()
+    }
+
+    fn is_export_due(&self, name: &str) -> bool {
+        self.export.exporter.is_due(name, &self.usable_logs(), self.config.export_interval_ms)
+    }
+
+    /// Makes no request. A topic that shows no sign of an export is not looked into until it has objects to delete.
+    fn has_export_work(&self) -> bool {
+        let exporter = &self.export.exporter;
+        let has_own_work = match self.active_export() {
+            Some(name) => {
+                let has_failed = self.export_attempts().last_error.is_some();
+                has_failed || !exporter.is_settled() || exporter.progress(name).is_none() || self.is_export_due(name)
+            }
+            None if exporter.is_settled() => false,
+            None => {
+                exporter.has_open_intent()
+                    || self.overrides.keys().any(|setting| setting.starts_with("export."))
+                    || self.online().any(|partition| !partition.log.manifest().retired.is_empty())
+            }
+        };
+        has_own_work || exporter.needs_collection()
+    }
+
+    /// One step at most, so that a backfill takes turns with other topics and sees changes of the settings.
+    async fn do_export_work(&self) -> Result<(), TierError> {
+        let exporter = &self.export.exporter;
+        match self.active_export() {
+            Some(name) => {
+                let is_first = AtomicBool::new(true);
+                let goes_on = || is_first.swap(false, Relaxed) && self.is_export_due(name);
+                exporter.run(name, &self.usable_logs(), goes_on).await?;
+            }
+            None => exporter.settle().await?,
+        }
+        exporter.collect().await
+    }
+}
+
+impl Broker {
+    /// Flushes the topic, and exports all that was written before the call. It carries on if the caller goes away.
+    pub async fn export_now(self: &Arc<Self>, topic: &Arc<Topic>) -> Result<(), Refusal> {
+        if !topic.config.export_enable {
+            let message = format!("the topic {} is not exported; set export.enable=true on it", topic.name);
+            return Err(Refusal::new(ResponseError::PolicyViolation, message));
+        }
+        self.flush(vec![topic.clone()]).await?;
+        let (broker, exported, (done, outcome)) = (self.clone(), topic.clone(), oneshot::channel());
+        self.jobs.spawn(&self.jobs.low_priority, async move { _ = done.send(broker.export_all(&exported).await) });
+        let outcome = outcome.await.unwrap_or(Err(TierError::Closed));
+        if !self.still_exports(topic) {
+            let message = format!("the topic {} was deleted, or its export changed, during the run", topic.name);
+            return Err(Refusal::new(ResponseError::PolicyViolation, message));
+        }
+        Ok(outcome?)
+    }
+
+    pub async fn export_status(&self, topic: &Topic) -> Result<ExportStatus, Refusal> {
+        let (name, bucket) = (topic.export_name(), &self.tier.bucket);
+        let mut last_error = {
+            let attempts = topic.export_attempts();
+            attempts.last_error.clone().filter(|_| attempts.name.as_deref() == topic.active_export())
+        };
+        let progress = match topic.export.exporter.look_up(name).await {
+            Err(TierError::Refused(reason)) => {
+                last_error = Some(reason);
+                Arc::default()
+            }
+            found => found?.unwrap_or_default(),
+        };
+        let offline = topic.partitions.iter().find_map(|partition| Some(partition.as_ref().err()?.message.clone()));
+        let partitions = topic.export_offsets(&progress);
+        Ok(ExportStatus {
+            topic: topic.name.clone(),
+            enabled: topic.config.export_enable,
+            name: name.into(),
+            url: format!("{}/{}", bucket.url(), export::prefix(name)),
+            endpoint: bucket.endpoint().map(String::from),
+            region: bucket.region().map(String::from),
+            compacted: topic.config.compact,
+            totals: progress.totals,
+            lag_records: lag(&partitions),
+            last_export_ms: progress.last_export_ms,
+            last_error: last_error.or(offline),
+            partitions,
+        })
+    }
+
+    pub(crate) fn topic_export(&self, topic: &str, id: Uuid) -> Arc<TopicExport> {
+        let exporter = Exporter::new(self.tier.clone(), topic, id.as_u128(), self.epoch(0), self.exports.stats.clone());
+        let new = || Arc::new(TopicExport { exporter, attempts: Mutex::default() });
+        self.exports.topics.lock().entry(id).or_insert_with(new).clone()
+    }
+
+    pub(crate) fn tend_export(self: &Arc<Self>, topic: &Arc<Topic>) {
+        let job = {
+            let mut attempts = topic.export_attempts();
+            if attempts.name.as_deref() != topic.active_export() {
+                *attempts = Attempts { name: topic.active_export().map(String::from), ..Attempts::default() };
+            }
+            attempts.job.clone()
+        };
+        let has_work = self.jobs.has_published(topic.version) && topic.has_export_work();
+        let Some(run) = has_work.then(|| job.begin()).flatten() else { return };
+        let (broker, topic) = (self.clone(), topic.clone());
+        self.jobs.spawn(&self.jobs.low_priority, async move {
+            let _turn = broker.exports.turns.acquire().await;
+            if broker.still_exports(&topic) {
+                let outcome = topic.do_export_work().await;
+                broker.note_export(&topic, &outcome);
+                let has_succeeded = outcome.is_ok();
+                broker.end_job(run, format!("export {}", topic.name), Duration::ZERO, outcome);
+                if has_succeeded {
+                    broker.jobs.wake_up.notify_one();
+                }
+            }
+        });
+    }
+
+    /// Completes what a deleted topic's exports have begun. Only then may its objects go.
+    pub(crate) async fn close_export(self: &Arc<Self>, topic: &str, id: Uuid) -> Result<(), TierError> {
+        let (broker, export, (done, outcome)) = (self.clone(), self.topic_export(topic, id), oneshot::channel());
+        self.jobs.spawn(&self.jobs.low_priority, async move {
+            let _turn = broker.exports.turns.acquire().await;
+            _ = done.send(export.exporter.close().await);
+        });
+        outcome.await.unwrap_or(Err(TierError::Closed))
+    }
+
+    async fn export_all(&self, topic: &Topic) -> Result<(), TierError> {
+        let _turn = self.exports.turns.acquire().await;
+        let (name, logs) = (topic.export_name(), topic.usable_logs());
+        let attempt = || topic.export.exporter.run(name, &logs, || self.still_exports(topic));
+        // Like a flush, it rides out one failed request.
+        let outcome = match attempt().await {
+            Err(TierError::Unavailable(_)) => attempt().await,
+            outcome => outcome,
+        };
+        self.note_export(topic, &outcome);
+        self.jobs.wake_up.notify_one();
+        outcome
+    }
+
+    /// Whether the topic still exists, and is exported as it was, or not at all as it was.
+    fn still_exports(&self, topic: &Topic) -> bool {
+        self.topic_by_id(topic.id).is_ok_and(|current| current.active_export() == topic.active_export())
+    }
+
+    fn note_export(&self, topic: &Topic, outcome: &Result<(), TierError>) {
+        let error = outcome.as_ref().err().filter(|error| !matches!(error, TierError::Closed));
+        self.exports.failures.fetch_add(error.is_some().into(), Relaxed);
+        let mut attempts = topic.export_attempts();
+        if attempts.name.as_deref() == topic.active_export() {
+            attempts.last_error = error.map(TierError::to_string);
+        }
+    }
+}
+
+fn lag(partitions: &[PartitionExport]) -> i64 {
+    partitions.iter().map(|partition| (partition.end_offset - partition.exported_offset).max(0)).sum()
+}

@@ -1,0 +1,142 @@
+//! Fetches, and their long poll.
+//!
+//! A fetch looks at all of its partitions, and answers if that gave enough. Otherwise it lets go of what it found and
+//! parks until a partition grows, a download arrives or its time is up. So a cold partition never holds up a hot one,
+//! and a parked fetch holds no memory.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tierlog_tier::{Arrival, Read, ReadRequest, Records, TierError};
+use tierlog_wire::ResponseError;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use crate::{Broker, Partition};
+
+pub struct FetchPart {
+    pub partition: Result<Arc<Partition>, ResponseError>,
+    pub offset: i64,
+    pub max_bytes: usize,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct FetchLimits {
+    pub max_wait: Duration,
+    pub min_bytes: usize,
+    pub max_bytes: usize,
+    pub committed_only: bool,
+}
+
+#[derive(Debug)]
+pub struct Fetched {
+    pub high_watermark: i64,
+    pub last_stable_offset: i64,
+    pub log_start_offset: i64,
+    pub records: Records,
+}
+
+/// One look at every partition.
+#[derive(Default)]
+struct Round {
+    answers: Vec<Result<Fetched, ResponseError>>,
+    bytes: usize,
+    is_final: bool,
+    downloads: FuturesUnordered<Arrival>,
+}
+
+impl Broker {
+    /// One answer per part, in order.
+    pub async fn fetch(&self, parts: &[FetchPart], limits: FetchLimits) -> Vec<Result<Fetched, ResponseError>> {
+        let config = self.settings.broker();
+        let deadline = Instant::now() + limits.max_wait.min(Duration::from_millis(config.connection_idle_ms));
+        let limits = FetchLimits { max_bytes: limits.max_bytes.min(config.fetch_max_bytes), ..limits };
+        let mut parked: Option<Arc<Notify>> = None;
+        loop {
+            let Round { answers, bytes, is_final, mut downloads } = look(parts, limits).await;
+            if is_final || bytes >= limits.min_bytes || Instant::now() >= deadline {
+                answers.iter().flatten().for_each(|fetched| self.count(&fetched.records));
+                return answers;
+            }
+            let wake_up = parked.get_or_insert_with(|| park(parts, &answers));
+            drop(answers);
+            tokio::select! {
+                () = wake_up.notified() => {}
+                Some(()) = downloads.next() => {}
+                () = tokio::time::sleep_until(deadline) => {}
+            }
+        }
+    }
+
+    fn count(&self, records: &Records) {
+        let is_cold = matches!(records, Records::Cold(_));
+        let counter = if is_cold { &self.counters.fetched_cold_bytes } else { &self.counters.fetched_hot_bytes };
+        counter.fetch_add(records.len() as u64, Relaxed);
+    }
+}
+
+/// Subscribes to the partitions, allowing for what happened since `answers` were read.
+fn park(parts: &[FetchPart], answers: &[Result<Fetched, ResponseError>]) -> Arc<Notify> {
+    let wake_up = Arc::new(Notify::new());
+    for (part, answer) in parts.iter().zip(answers) {
+        let Ok(partition) = &part.partition else { continue };
+        partition.park(&wake_up);
+        if answer.as_ref().is_ok_and(|seen| seen.high_watermark != partition.high_watermark()) {
+            wake_up.notify_one();
+        }
+    }
+    wake_up
+}
+
+async fn look(parts: &[FetchPart], limits: FetchLimits) -> Round {
+    let mut round = Round { is_final: parts.is_empty(), ..Round::default() };
+    for part in parts {
+        let answer = match &part.partition {
+            Ok(partition) => round.read(partition, part, limits).await,
+            Err(code) => Err(*code),
+        };
+        // Storage errors wait out the fetch, so that clients which retry at once do not spin.
+        round.is_final |= answer.as_ref().is_err_and(|code| *code != ResponseError::KafkaStorageError);
+        round.answers.push(answer);
+    }
+    round
+}
+
+impl Round {
+    async fn read(
+        &mut self,
+        partition: &Partition,
+        part: &FetchPart,
+        limits: FetchLimits,
+    ) -> Result<Fetched, ResponseError> {
+        let last_stable_offset = partition.last_stable_offset();
+        let high_watermark = partition.high_watermark();
+        let request = ReadRequest {
+            offset: part.offset,
+            limit_offset: if limits.committed_only { last_stable_offset } else { high_watermark },
+            max_bytes: part.max_bytes.min(limits.max_bytes.saturating_sub(self.bytes)),
+            at_least_one: self.bytes == 0,
+        };
+        let records = match partition.log.read(request).await {
+            Ok(Read::Ready { records, has_more }) => {
+                self.is_final |= has_more && !records.is_empty();
+                records
+            }
+            Ok(Read::Loading(arrival)) => {
+                self.downloads.push(arrival);
+                Records::None
+            }
+            Ok(Read::OutOfRange) => return Err(ResponseError::OffsetOutOfRange),
+            Err(TierError::Closed) => return Err(ResponseError::NotLeaderOrFollower),
+            Err(error) => {
+                partition.jobs.complain("cannot serve a fetch", &error);
+                return Err(crate::Refusal::from(error).code);
+            }
+        };
+        self.bytes += records.len();
+        Ok(Fetched { high_watermark, last_stable_offset, log_start_offset: partition.log.start_offset(), records })
+    }
+}

@@ -1,0 +1,77 @@
+//! A background job that runs once at a time, and backs off when it fails.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(200);
+
+#[derive(Default, Clone)]
+pub(crate) struct Job(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    is_running: bool,
+    not_before: Option<Instant>,
+    failures: u32,
+    last_error: Option<String>,
+}
+
+/// One run of a job. Dropping it ends the run.
+pub(crate) struct Run(Job);
+
+impl Job {
+    /// Starts a run, unless one is under way or the job is pausing.
+    pub fn begin(&self) -> Option<Run> {
+        let mut state = self.0.lock();
+        if state.is_running || state.not_before.is_some_and(|time| Instant::now() < time) {
+            return None;
+        }
+        (state.is_running, state.not_before) = (true, None);
+        Some(Run(self.clone()))
+    }
+
+    /// Ends the pause after a success.
+    pub fn hasten(&self) {
+        let mut state = self.0.lock();
+        if state.failures == 0 {
+            state.not_before = state.is_running.then(Instant::now);
+        }
+    }
+
+    /// The error of the latest run.
+    pub fn last_error(&self) -> Option<String> {
+        self.0.lock().last_error.clone()
+    }
+
+    pub fn clear_error(&self) {
+        self.0.lock().last_error = None;
+    }
+}
+
+impl Run {
+    /// The next run starts after `pause`, unless the job was hastened during this one.
+    pub fn succeed(self, pause: Duration) {
+        let mut state = self.0.0.lock();
+        (state.failures, state.last_error) = (0, None);
+        state.not_before = state.not_before.or(Instant::now().checked_add(pause));
+    }
+
+    /// Returns whether the failure is worth a log line: it is new, or its count has doubled.
+    pub fn fail(self, error: &dyn Display, max_backoff: Duration) -> bool {
+        let mut state = self.0.0.lock();
+        let backoff = FIRST_BACKOFF.saturating_mul(1 << state.failures.min(16)).min(max_backoff);
+        (state.failures, state.last_error) = (state.failures.saturating_add(1), Some(error.to_string()));
+        state.not_before = Some(Instant::now() + backoff);
+        state.failures.is_power_of_two() || backoff >= Duration::from_secs(10)
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        self.0.0.lock().is_running = false;
+    }
+}

@@ -1,0 +1,200 @@
+//! The background work.
+//!
+//! One loop looks at every partition about once a second, and whenever a segment is sealed or the metadata changes.
+//! Looking is cheap and makes no request; whatever is due runs as a [`Job`] of its own, so that a bucket which hangs
+//! delays neither rolls nor eviction.
+
+mod job;
+mod publish;
+mod purge;
+mod tiering;
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+pub(crate) use job::{Job, Run};
+use parking_lot::Mutex;
+pub use tiering::Flushed;
+use tierlog_cluster::Metadata;
+use tierlog_settings::BrokerConfig;
+use tierlog_tier::journal::{Epoch, Journal};
+use tierlog_tier::{Tier, TierError};
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, Semaphore, watch};
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use crate::Broker;
+
+const TICK: Duration = Duration::from_secs(1);
+/// Keeps a burst of wake-ups from turning the loop into a spin.
+const MIN_PAUSE: Duration = Duration::from_millis(5);
+const COMPLAINT_PAUSE: Duration = Duration::from_secs(10);
+const OFFSET_EXPIRY_PAUSE: Duration = Duration::from_secs(600);
+/// Partitions that may be collecting garbage at once.
+const CONCURRENT_COLLECTIONS: usize = 8;
+
+pub(crate) struct Jobs {
+    pub wake_up: Arc<Notify>,
+    pub background: Handle,
+    pub low_priority: Handle,
+    is_stopped: watch::Sender<bool>,
+    upload_turns: Semaphore,
+    collection_turns: Semaphore,
+    metadata_journal: tokio::sync::Mutex<Journal<Metadata>>,
+    /// The metadata version that is known to be in the bucket; 0 until this process has claimed the bucket.
+    published_version: AtomicU64,
+    publication: Job,
+    purges: Mutex<HashMap<Uuid, purge::Purge>>,
+    offset_expiry: Job,
+}
+
+#[derive(Default)]
+pub(crate) struct PartitionJobs {
+    upload: Job,
+    eviction: Job,
+    expiry: Job,
+    collection: Job,
+    last_complaint: Mutex<Option<Instant>>,
+}
+
+impl PartitionJobs {
+    pub fn last_error(&self) -> Option<String> {
+        [&self.upload, &self.eviction, &self.expiry, &self.collection].into_iter().find_map(Job::last_error)
+    }
+
+    /// Looks at the settings again without waiting for the next check.
+    pub fn reconsider(&self) {
+        self.expiry.hasten();
+    }
+
+    /// Logs an error that clients can provoke at any rate.
+    pub fn complain(&self, what: &str, error: &dyn Display) {
+        let mut last = self.last_complaint.lock();
+        if last.is_none_or(|time| time.elapsed() >= COMPLAINT_PAUSE) {
+            *last = Some(Instant::now());
+            tracing::error!(%error, "{what}");
+        }
+    }
+}
+
+/// The slower chores that are due in one round.
+#[derive(Clone, Copy)]
+struct Chores {
+    checkpoint: bool,
+    release_files: bool,
+}
+
+impl Jobs {
+    pub fn new(
+        tier: &Tier,
+        metadata: &Metadata,
+        config: &BrokerConfig,
+        background: Handle,
+        low_priority: Handle,
+    ) -> Self {
+        let epoch = Epoch { generation: metadata.generation, leader: 0, start: metadata.start_number() };
+        Self {
+            wake_up: Arc::default(),
+            background,
+            low_priority,
+            is_stopped: watch::Sender::new(false),
+            upload_turns: Semaphore::new(config.upload_concurrency),
+            collection_turns: Semaphore::new(CONCURRENT_COLLECTIONS),
+            metadata_journal: Journal::new(tier.bucket.clone(), tier.clock.clone(), "meta".into(), epoch).into(),
+            published_version: AtomicU64::new(0),
+            publication: Job::default(),
+            purges: Mutex::default(),
+            offset_expiry: Job::default(),
+        }
+    }
+
+    /// Cancels every job.
+    pub fn stop(&self) {
+        self.is_stopped.send_replace(true);
+    }
+
+    /// Whether the bucket knows the metadata up to `version`, and so belongs to this process.
+    pub fn has_published(&self, version: u64) -> bool {
+        self.published_version.load(SeqCst) >= version
+    }
+
+    /// Runs `work` on `runtime` until it ends or the jobs are stopped.
+    pub fn spawn(&self, runtime: &Handle, work: impl Future<Output = ()> + Send + 'static) {
+        let mut is_stopped = self.is_stopped.subscribe();
+        runtime.spawn(async move {
+            tokio::select! {
+                biased;
+                _ = is_stopped.wait_for(|is_stopped| *is_stopped) => {}
+                () = work => {}
+            }
+        });
+    }
+}
+
+impl Broker {
+    pub(crate) fn start_jobs(self: &Arc<Self>) {
+        self.jobs.spawn(&self.jobs.background, self.clone().keep_house());
+    }
+
+    async fn keep_house(self: Arc<Self>) {
+        const RELEASE_FILES_EVERY: Duration = Duration::from_secs(10);
+        let config = self.settings.broker();
+        let tick = TICK.min(Duration::from_millis(config.tier_interval_ms.min(config.retention_check_interval_ms)));
+        let checkpoint_every = Duration::from_millis(config.checkpoint_interval_ms.unsigned_abs());
+        let (mut checkpointed, mut released) = (Instant::now(), Instant::now());
+        let is_due = |last: &mut Instant, every| (last.elapsed() >= every).then(|| *last = Instant::now()).is_some();
+        loop {
+            let checkpoint = is_due(&mut checkpointed, checkpoint_every);
+            self.look_around(Chores { checkpoint, release_files: is_due(&mut released, RELEASE_FILES_EVERY) });
+            tokio::time::sleep(MIN_PAUSE).await;
+            tokio::time::timeout(tick.saturating_sub(MIN_PAUSE), self.jobs.wake_up.notified()).await.ok();
+        }
+    }
+
+    fn look_around(self: &Arc<Self>, chores: Chores) {
+        self.tier.tidy();
+        self.tend_metadata();
+        self.tend_deleted_topics();
+        for topic in self.topics() {
+            for partition in topic.online().filter(|partition| partition.log.check_usable().is_ok()) {
+                self.tend_partition(&topic, partition, chores);
+            }
+        }
+        if let Some(run) = self.jobs.offset_expiry.begin() {
+            let broker = self.clone();
+            self.run_job(run, "expire committed offsets", OFFSET_EXPIRY_PAUSE, async move {
+                broker.expire_group_offsets().await.map_err(|refusal| TierError::Unavailable(refusal.message))
+            });
+        }
+    }
+
+    /// Runs `work` in the background; after a success the job pauses for `pause`.
+    fn run_job(
+        self: &Arc<Self>,
+        run: Run,
+        what: impl Display + Send + 'static,
+        pause: Duration,
+        work: impl Future<Output = Result<(), TierError>> + Send + 'static,
+    ) {
+        let broker = self.clone();
+        self.jobs.spawn(&self.jobs.background, async move { broker.end_job(run, what, pause, work.await) });
+    }
+
+    pub(crate) fn end_job(&self, run: Run, what: impl Display, pause: Duration, outcome: Result<(), TierError>) {
+        match outcome {
+            Ok(()) | Err(TierError::Closed) => run.succeed(pause),
+            Err(error) => {
+                if run.fail(&error, Duration::from_millis(self.settings.broker().tier_interval_ms)) {
+                    tracing::warn!(%error, "cannot {what}; will try again");
+                }
+                if let TierError::Fenced(_) = error {
+                    self.fatal.send_replace(Some(error.to_string()));
+                }
+            }
+        }
+    }
+}

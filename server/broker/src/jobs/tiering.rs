@@ -1,0 +1,192 @@
+//! Each partition's rolls, uploads, eviction, retention and garbage.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures::StreamExt;
+use tierlog_settings::FlushPolicy;
+use tierlog_tier::{Retention, TierError, blocking, joined};
+
+use super::{Chores, Job};
+use crate::topic::log_config;
+use crate::{Broker, Partition, Refusal, Topic};
+
+/// Partitions that one flush works on at once; uploads have their own, lower limit.
+const PARALLEL_FLUSHES: usize = 16;
+/// A flush rides out this many failed requests per partition before it reports one.
+const FLUSH_RETRIES: usize = 1;
+
+#[derive(Debug, Clone, Copy, Default, serde::Serialize)]
+pub struct Flushed {
+    pub partitions: usize,
+    pub uploaded_bytes: u64,
+}
+
+impl Broker {
+    pub(super) fn tend_partition(self: &Arc<Self>, topic: &Arc<Topic>, partition: &Arc<Partition>, chores: Chores) {
+        let sealed_offset = self.tend_local_log(topic, partition, chores);
+        let (log, jobs) = (&partition.log, &partition.jobs);
+
+        if log.eviction_offset(topic.local_retention()).is_some() {
+            self.start_job(
+                &jobs.eviction,
+                "evict",
+                Duration::ZERO,
+                topic,
+                partition,
+                |_, topic, partition| async move { evict(&topic, &partition).await },
+            );
+        }
+        let config = &topic.config;
+        if config.delete && (config.retention_ms.is_some() || config.retention_bytes.is_some()) {
+            let pause = Duration::from_millis(self.settings.broker().retention_check_interval_ms);
+            self.start_job(&jobs.expiry, "apply retention to", pause, topic, partition, Self::expire);
+        }
+        if !self.jobs.has_published(topic.version) {
+            return;
+        }
+        if config.remote_storage && log.upload_offset() < sealed_offset {
+            self.start_job(
+                &jobs.upload,
+                "upload",
+                Duration::ZERO,
+                topic,
+                partition,
+                |broker, topic, partition| async move {
+                    // One segment at a time, so that a change of the settings is seen.
+                    broker.upload_next(&topic, &partition).await?;
+                    Ok(())
+                },
+            );
+        } else {
+            jobs.upload.clear_error();
+        }
+        if log.needs_collection(topic.hold(partition).may_delete_retired) {
+            self.start_job(
+                &jobs.collection,
+                "tidy",
+                Duration::ZERO,
+                topic,
+                partition,
+                |broker, topic, partition| async move {
+                    let _turn = broker.jobs.collection_turns.acquire().await;
+                    partition.log.collect(topic.hold(&partition).may_delete_retired).await
+                },
+            );
+        }
+    }
+
+    /// Rolls by time and asks for the flushes that are due. Returns where the sealed segments end.
+    fn tend_local_log(&self, topic: &Topic, partition: &Arc<Partition>, chores: Chores) -> i64 {
+        let (now_ms, mut hot) = (self.now_ms(), partition.log.hot());
+        let active = hot.active().extent();
+        if active.bytes > 0
+            && now_ms - active.first_append_ms >= log_config(&topic.config).segment_ms
+            && partition.log.check_usable().is_ok()
+            && let Err(error) = hot.roll()
+        {
+            partition.jobs.complain("cannot roll a segment", &error);
+        }
+        if chores.checkpoint {
+            hot.forget_producers_idle_since(now_ms.saturating_sub(self.settings.broker().producer_id_expiration_ms));
+        }
+        if chores.release_files {
+            hot.release_files();
+        }
+        // A checkpoint implies a sync, which this policy does without.
+        let syncs = topic.config.flush_policy != FlushPolicy::Never || !hot.needs_sync();
+        let checkpoint = chores.checkpoint && syncs && hot.needs_checkpoint();
+        // The sync for an append is normally under way; asking again covers one that failed for a passing reason.
+        if checkpoint || hot.needs_sealing() || (syncs && hot.needs_sync()) {
+            partition.request_flush(checkpoint);
+        }
+        hot.sealed_offset()
+    }
+
+    fn start_job<Work: Future<Output = Result<(), TierError>> + Send + 'static>(
+        self: &Arc<Self>,
+        job: &Job,
+        verb: &str,
+        pause: Duration,
+        topic: &Arc<Topic>,
+        partition: &Arc<Partition>,
+        work: impl FnOnce(Arc<Self>, Arc<Topic>, Arc<Partition>) -> Work,
+    ) {
+        if let Some(run) = job.begin() {
+            let what = format!("{verb} {}-{}", topic.name, partition.index);
+            self.run_job(run, what, pause, work(self.clone(), topic.clone(), partition.clone()));
+        }
+    }
+
+    async fn expire(self: Arc<Self>, topic: Arc<Topic>, partition: Arc<Partition>) -> Result<(), TierError> {
+        let keep_from = topic.hold(&partition).keep_from.min(partition.high_watermark());
+        let retention = Retention { ms: topic.config.retention_ms, bytes: topic.config.retention_bytes, keep_from };
+        if let Some(offset) = partition.log.expiry_offset(retention).await? {
+            partition.start_at(offset).await?;
+            tracing::info!(
+                topic = topic.name,
+                partition = partition.index,
+                start_offset = offset,
+                "retention deleted records"
+            );
+            self.jobs.wake_up.notify_one();
+        }
+        Ok(())
+    }
+
+    /// Uploads one segment if there is one, and evicts what that allows.
+    async fn upload_next(&self, topic: &Topic, partition: &Partition) -> Result<Option<u64>, TierError> {
+        let turn = self.jobs.upload_turns.acquire().await;
+        let uploaded = partition.log.upload_next(partition.last_stable_offset()).await.inspect_err(|error| {
+            self.counters.upload_failures.fetch_add((!matches!(error, TierError::Closed)).into(), Relaxed);
+        })?;
+        drop(turn);
+        evict(topic, partition).await?;
+        if uploaded.is_some() {
+            self.jobs.wake_up.notify_one();
+        }
+        Ok(uploaded)
+    }
+
+    /// Puts the metadata, and all that has been written to the tiered ones of `topics`, into the bucket.
+    /// It carries on if the caller goes away.
+    pub async fn flush(self: &Arc<Self>, topics: Vec<Arc<Topic>>) -> Result<Flushed, Refusal> {
+        let broker = self.clone();
+        joined(self.jobs.background.spawn(async move {
+            broker.publish().await?;
+            let mut flushes = Vec::new();
+            for topic in topics.iter().filter(|topic| topic.config.remote_storage) {
+                flushes.extend(topic.partitions.iter().map(|partition| broker.flush_partition(topic, partition)));
+            }
+            let outcomes: Vec<_> = futures::stream::iter(flushes).buffer_unordered(PARALLEL_FLUSHES).collect().await;
+            let partitions = outcomes.len();
+            Ok(Flushed { partitions, uploaded_bytes: outcomes.into_iter().sum::<Result<u64, Refusal>>()? })
+        }))
+        .await
+    }
+
+    async fn flush_partition(
+        &self,
+        topic: &Topic,
+        partition: &Result<Arc<Partition>, Refusal>,
+    ) -> Result<u64, Refusal> {
+        let partition = partition.as_ref().map_err(Refusal::clone)?;
+        partition.roll()?;
+        let target = partition.seal_closed().await?;
+        let (bytes, mut retries) = (partition.log.upload_backlog_bytes(), 0..FLUSH_RETRIES);
+        while partition.log.upload_offset() < target {
+            match self.upload_next(topic, partition).await {
+                Err(TierError::Unavailable(_)) if retries.next().is_some() => {}
+                outcome => drop(outcome?),
+            }
+        }
+        evict(topic, partition).await?;
+        Ok(bytes)
+    }
+}
+
+async fn evict(topic: &Topic, partition: &Partition) -> Result<(), TierError> {
+    let (log, retention) = (partition.log.clone(), topic.local_retention());
+    blocking(move || log.evict(retention)).await
+}

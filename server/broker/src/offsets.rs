@@ -1,0 +1,102 @@
+//! Questions about a partition's offsets, and moving its start.
+
+use std::sync::Arc;
+
+use tierlog_hot::batch::{NO_TIMESTAMP, TimestampMatch};
+use tierlog_tier::blocking;
+use tierlog_wire::ResponseError;
+
+use crate::{Partition, Refusal, Topic};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OffsetQuery {
+    Latest,
+    Earliest,
+    MaxTimestamp,
+    EarliestLocal,
+    LatestTiered,
+    EarliestPendingUpload,
+    AtOrAfter(i64),
+}
+
+impl Partition {
+    /// Only a query by timestamp may need the bucket.
+    pub async fn find_offset(
+        self: &Arc<Self>,
+        query: OffsetQuery,
+        committed_only: bool,
+    ) -> Result<Option<TimestampMatch>, Refusal> {
+        self.log.check_usable()?;
+        let visible_end = || if committed_only { self.last_stable_offset() } else { self.high_watermark() };
+        let tiered_end = || Some(self.log.manifest().end_offset).filter(|&end| end > self.log.start_offset());
+        let found = match query {
+            OffsetQuery::Latest => return Ok(Some(untimed(visible_end(), self.leader_epoch))),
+            OffsetQuery::Earliest => return Ok(Some(self.at(self.log.start_offset()))),
+            OffsetQuery::EarliestLocal => return Ok(Some(self.at(self.log.status().local_start_offset))),
+            OffsetQuery::LatestTiered => return Ok(tiered_end().map(|end| self.at(end - 1))),
+            OffsetQuery::EarliestPendingUpload => return Ok(tiered_end().map(|end| self.at(end))),
+            OffsetQuery::AtOrAfter(target) => self.log.find_timestamp(target).await,
+            OffsetQuery::MaxTimestamp => self.log.find_max_timestamp().await,
+        };
+        let found = found.inspect_err(|error| self.jobs.complain("cannot search by time", error))?;
+        // The newest record is often a moment short of its sync; answering "none" for it would be wrong.
+        if let Some(unsynced) = found.filter(|found| found.offset >= self.high_watermark()) {
+            self.sync_to(unsynced.offset + 1).await?;
+        }
+        Ok(found.filter(|found| found.offset < visible_end()))
+    }
+
+    fn at(&self, offset: i64) -> TimestampMatch {
+        untimed(offset, self.log.hot().epochs().epoch_at(offset).unwrap_or(-1))
+    }
+
+    /// The greatest epoch up to `epoch` in which this partition was led, and the offset at which it ended.
+    pub fn end_of_epoch(&self, epoch: i32) -> Option<(i32, i64)> {
+        let hot = self.log.hot();
+        hot.epochs().end_of(epoch, hot.end_offset()).map(|(epoch, end)| (epoch, end.max(self.log.start_offset())))
+    }
+
+    /// Deletes the records below `offset` for good.
+    pub(crate) async fn start_at(self: &Arc<Self>, offset: i64) -> Result<(), tierlog_tier::TierError> {
+        // A power cut must not leave the log ending below its start.
+        self.sync_to(offset).await?;
+        if offset >= self.log.hot().end_offset() {
+            self.roll()?;
+            self.request_flush(false);
+        }
+        let log = self.log.clone();
+        blocking(move || log.advance_start(offset)).await?;
+        self.wake_fetches();
+        Ok(())
+    }
+}
+
+impl Topic {
+    /// Deletes the records below `offset`, or with -1 all of them. Returns the new start.
+    pub async fn delete_records(&self, index: i32, offset: i64) -> Result<i64, Refusal> {
+        let partition = self.partition(index)?;
+        if self.is_internal() {
+            return Err(Refusal::new(
+                ResponseError::InvalidTopicException,
+                "an internal topic's records cannot be deleted",
+            ));
+        }
+        if self.config.compact && !self.config.delete {
+            return Err(Refusal::new(ResponseError::PolicyViolation, "the topic's cleanup.policy lacks delete"));
+        }
+        let high_watermark = partition.high_watermark();
+        let offset = if offset == -1 { high_watermark } else { offset };
+        if !(0..=high_watermark).contains(&offset) {
+            return Err(Refusal::new(
+                ResponseError::OffsetOutOfRange,
+                format!("the partition ends at {high_watermark}"),
+            ));
+        }
+        partition.start_at(offset).await?;
+        Ok(partition.log.start_offset())
+    }
+}
+
+fn untimed(offset: i64, leader_epoch: i32) -> TimestampMatch {
+    TimestampMatch { offset, timestamp: NO_TIMESTAMP, leader_epoch }
+}

@@ -1,0 +1,224 @@
+//! A partition's high watermark and its group commit.
+//!
+//! At most one flush runs per partition. It covers everything appended before it began; whatever arrives meanwhile
+//! shares the next one. The high watermark never falls, and follows the synced offset unless `flush.policy=never`.
+
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tierlog_tier::{TierError, TieredLog, blocking};
+use tierlog_wire::ResponseError;
+use tokio::sync::{Notify, watch};
+
+use crate::jobs::PartitionJobs;
+use crate::{DataDir, Refusal};
+
+pub struct Partition {
+    pub index: i32,
+    pub leader_epoch: i32,
+    pub log: Arc<TieredLog>,
+    pub data_dir: Arc<DataDir>,
+    pub(crate) jobs: PartitionJobs,
+    high_watermark: AtomicI64,
+    parked_fetches: Mutex<Vec<Weak<Notify>>>,
+    flush_requests: Mutex<FlushRequests>,
+    flushed: watch::Sender<Flushed>,
+    has_flush_timer: AtomicBool,
+    /// Told when a segment has been sealed.
+    housekeeping: Arc<Notify>,
+}
+
+#[derive(Default)]
+struct FlushRequests {
+    is_running: bool,
+    /// `Some(true)` asks for a checkpoint as well.
+    next: Option<bool>,
+}
+
+struct Flushed {
+    synced_offset: i64,
+    sealed_offset: i64,
+    /// The failure of the latest flush.
+    error: Option<TierError>,
+}
+
+impl Partition {
+    pub(crate) fn new(
+        index: i32,
+        leader_epoch: i32,
+        log: Arc<TieredLog>,
+        data_dir: Arc<DataDir>,
+        housekeeping: Arc<Notify>,
+    ) -> Arc<Self> {
+        let (synced_offset, sealed_offset) = {
+            let hot = log.hot();
+            (hot.synced_offset(), hot.sealed_offset())
+        };
+        Arc::new(Self {
+            index,
+            leader_epoch,
+            log,
+            data_dir,
+            jobs: PartitionJobs::default(),
+            high_watermark: AtomicI64::new(synced_offset),
+            parked_fetches: Mutex::default(),
+            flush_requests: Mutex::default(),
+            flushed: watch::Sender::new(Flushed { synced_offset, sealed_offset, error: None }),
+            has_flush_timer: AtomicBool::new(false),
+            housekeeping,
+        })
+    }
+
+    /// Consumers see the records below this offset.
+    pub fn high_watermark(&self) -> i64 {
+        self.high_watermark.load(SeqCst)
+    }
+
+    /// No transaction can be open, so this is the high watermark.
+    pub fn last_stable_offset(&self) -> i64 {
+        self.high_watermark()
+    }
+
+    /// What keeps this partition from working, or from reaching the bucket.
+    pub fn trouble(&self) -> Option<String> {
+        self.log.check_usable().err().map(|error| error.to_string()).or_else(|| self.jobs.last_error())
+    }
+
+    /// Compares the leader epoch that a client believes in, if it names one.
+    pub fn check_leader_epoch(&self, believed: i32) -> Result<(), Refusal> {
+        let code = match believed {
+            _ if believed == -1 || believed == self.leader_epoch => return Ok(()),
+            _ if believed < self.leader_epoch => ResponseError::FencedLeaderEpoch,
+            _ => ResponseError::UnknownLeaderEpoch,
+        };
+        Err(Refusal::new(code, format!("the leader epoch is {}, not {believed}", self.leader_epoch)))
+    }
+
+    pub(crate) fn raise_high_watermark(&self, offset: i64) {
+        if self.high_watermark.fetch_max(offset, SeqCst) < offset {
+            self.wake_fetches();
+        }
+    }
+
+    pub(crate) fn wake_fetches(&self) {
+        self.parked_fetches.lock().retain(|fetch| fetch.upgrade().inspect(|fetch| fetch.notify_one()).is_some());
+    }
+
+    /// Notifies `fetch` of every change for as long as it lives.
+    pub(crate) fn park(&self, fetch: &Arc<Notify>) {
+        let mut parked = self.parked_fetches.lock();
+        parked.retain(|other| other.strong_count() > 0);
+        parked.push(Arc::downgrade(fetch));
+    }
+
+    /// Has everything appended so far synced, and closed segments sealed, in the background.
+    pub(crate) fn request_flush(self: &Arc<Self>, checkpoint: bool) {
+        let mut requests = self.flush_requests.lock();
+        requests.next = Some(checkpoint || requests.next == Some(true));
+        if !std::mem::replace(&mut requests.is_running, true) {
+            self.flushed.send_if_modified(|flushed| flushed.error.take().is_some());
+            tokio::spawn(self.clone().run_flushes());
+        }
+    }
+
+    pub(crate) fn request_flush_within(self: &Arc<Self>, delay: Duration) {
+        if !self.has_flush_timer.swap(true, SeqCst) {
+            let partition = Arc::downgrade(self);
+            tokio::spawn(async move {
+                tokio::time::sleep(delay).await;
+                if let Some(partition) = partition.upgrade() {
+                    partition.has_flush_timer.store(false, SeqCst);
+                    partition.request_flush(false);
+                }
+            });
+        }
+    }
+
+    /// Waits for a flush that has been requested.
+    pub(crate) async fn synced_to(&self, offset: i64) -> Result<(), TierError> {
+        self.flushed_until(|flushed| flushed.synced_offset >= offset).await
+    }
+
+    /// Makes the records below `offset` durable.
+    pub(crate) async fn sync_to(self: &Arc<Self>, offset: i64) -> Result<(), TierError> {
+        if self.flushed.borrow().synced_offset < offset {
+            self.request_flush(false);
+        }
+        self.synced_to(offset).await
+    }
+
+    /// Waits until every segment that is closed now is sealed.
+    pub(crate) async fn seal_closed(self: &Arc<Self>) -> Result<i64, TierError> {
+        let offset = self.log.hot().active().base_offset();
+        if self.flushed.borrow().sealed_offset < offset {
+            self.request_flush(false);
+        }
+        self.flushed_until(|flushed| flushed.sealed_offset >= offset).await.map(|()| offset)
+    }
+
+    /// Closes the active segment, unless it is empty.
+    pub(crate) fn roll(&self) -> Result<(), TierError> {
+        let mut hot = self.log.hot();
+        self.log.check_usable()?;
+        Ok(hot.roll()?)
+    }
+
+    async fn flushed_until(&self, is_done: impl Fn(&Flushed) -> bool) -> Result<(), TierError> {
+        let mut receiver = self.flushed.subscribe();
+        let flushed = receiver.wait_for(|flushed| is_done(flushed) || flushed.error.is_some()).await;
+        let flushed = flushed.map_err(|_| TierError::Closed)?;
+        flushed.error.clone().filter(|_| !is_done(&flushed)).map_or(Ok(()), Err)
+    }
+
+    async fn run_flushes(self: Arc<Self>) {
+        loop {
+            let _turn = self.data_dir.flush_turns.acquire().await;
+            let partition = self.clone();
+            if !blocking(move || partition.flush_while_asked()).await {
+                return;
+            }
+        }
+    }
+
+    /// Returns true if it stopped only to let other partitions of the disk have their turn. Blocks.
+    fn flush_while_asked(&self) -> bool {
+        loop {
+            let checkpoint = {
+                let mut requests = self.flush_requests.lock();
+                requests.is_running = requests.next.is_some();
+                let Some(checkpoint) = requests.next.take() else { return false };
+                checkpoint
+            };
+            self.flush(checkpoint);
+            if self.data_dir.flush_turns.available_permits() == 0 {
+                return true;
+            }
+        }
+    }
+
+    fn flush(&self, checkpoint: bool) {
+        let error = self.log.flush(checkpoint, || self.announce_sync()).err();
+        if let Some(error @ TierError::Local(_)) = &error {
+            tracing::error!(%error, "cannot flush a partition");
+        }
+        let sealed_offset = self.log.hot().sealed_offset();
+        self.flushed.send_if_modified(|flushed| {
+            let has_sealed = std::mem::replace(&mut flushed.sealed_offset, sealed_offset) < sealed_offset;
+            if has_sealed {
+                self.housekeeping.notify_one();
+            }
+            flushed.error = error;
+            has_sealed || flushed.error.is_some()
+        });
+    }
+
+    fn announce_sync(&self) {
+        let synced_offset = self.log.hot().synced_offset();
+        self.data_dir.syncs.fetch_add(1, SeqCst);
+        // In this order, a producer that has its acknowledgement can read what it wrote.
+        self.raise_high_watermark(synced_offset);
+        self.flushed.send_modify(|flushed| flushed.synced_offset = synced_offset);
+    }
+}

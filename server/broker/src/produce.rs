@@ -1,0 +1,172 @@
+//! From a producer's batch to its acknowledgement.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tierlog_cluster::Command;
+use tierlog_hot::batch::{self, Accepted, BatchError, Codec, Header, MAX_DECOMPRESSED_BYTES, Policy, Rejection};
+use tierlog_hot::{AppendError, Appended};
+use tierlog_settings::{Compression, FlushPolicy, TopicConfig};
+use tierlog_tier::blocking;
+use tierlog_wire::ResponseError;
+
+use crate::topic::log_config;
+use crate::{Broker, Partition, Refusal, Topic};
+
+/// A network thread decompresses or recompresses at most this much for one batch; more goes to another thread.
+const INLINE_PLAIN_BYTES: usize = 1 << 20;
+const INLINE_COMPRESSED_BYTES: usize = 128 << 10;
+const PRODUCER_ID_BLOCK: i64 = 1000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Acks {
+    None,
+    Leader,
+    All,
+}
+
+/// A batch that is in the log. It must not be acknowledged before [`durable`](Self::durable) succeeds.
+pub struct Produced {
+    pub base_offset: i64,
+    pub log_append_time: Option<i64>,
+    pub log_start_offset: i64,
+    awaits_sync: Option<(Arc<Partition>, i64)>,
+}
+
+impl Produced {
+    /// Waits for the sync that the flush policy demands, if any. It may be cancelled and called again.
+    pub async fn durable(&self) -> Result<(), Refusal> {
+        match &self.awaits_sync {
+            Some((partition, end_offset)) => Ok(partition.synced_to(*end_offset).await?),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Broker {
+    /// Validates and appends one batch.
+    pub async fn produce(&self, topic: &Topic, index: i32, batch: Bytes, acks: Acks) -> Result<Produced, Refusal> {
+        let partition = topic.partition(index)?;
+        if topic.is_internal() {
+            let message = format!("{} is an internal topic, which clients cannot write to", topic.name);
+            return Err(Refusal::new(ResponseError::InvalidTopicException, message));
+        }
+        let accepted = self.validate(batch, &topic.config).await?;
+        if accepted.header().is_transactional() {
+            return Err(Refusal::new(ResponseError::InvalidTxnState, "this server does not support transactions"));
+        }
+        self.append(partition, &topic.config, &accepted, acks).await
+    }
+
+    async fn validate(&self, batch: Bytes, config: &TopicConfig) -> Result<Accepted, Rejection> {
+        let mut policy = policy(config, self.now_ms());
+        let is_plain = Header::parse(&batch).and_then(|header| header.codec()) == Ok(Codec::None);
+        if batch.len() <= INLINE_COMPRESSED_BYTES || (is_plain && policy.codec.is_none()) {
+            policy.max_decompressed_bytes = INLINE_PLAIN_BYTES;
+            match batch::validate(&batch, &policy) {
+                Err(Rejection::Unreadable(BatchError::TooLarge(_))) => {}
+                outcome => return outcome,
+            }
+        }
+        policy.max_decompressed_bytes = MAX_DECOMPRESSED_BYTES;
+        let _turn = self.decompressions.acquire().await;
+        blocking(move || batch::validate(&batch, &policy)).await
+    }
+
+    pub(crate) async fn append(
+        &self,
+        partition: &Arc<Partition>,
+        config: &TopicConfig,
+        batch: &Accepted,
+        acks: Acks,
+    ) -> Result<Produced, Refusal> {
+        let (appended, unsynced_records, needs_sealing) = loop {
+            match self.try_append(partition, config, batch)? {
+                Some(outcome) => break outcome,
+                None => partition.seal_closed().await?,
+            };
+        };
+        if !appended.is_duplicate {
+            self.counters.produced_bytes.fetch_add(batch.header().len as u64, Relaxed);
+            self.counters.produced_records.fetch_add(batch.header().record_count as u64, Relaxed);
+        }
+
+        let is_due = config.flush_messages.is_some_and(|most| unsynced_records >= most) || config.flush_ms == Some(0);
+        let (syncs, waits) = match config.flush_policy {
+            FlushPolicy::Always => (true, true),
+            FlushPolicy::Auto => (true, is_due || acks == Acks::All),
+            FlushPolicy::Never => (is_due, is_due),
+        };
+        if !syncs {
+            partition.raise_high_watermark(appended.end_offset);
+        }
+        if syncs || needs_sealing {
+            partition.request_flush(false);
+        } else if let Some(ms) = config.flush_ms {
+            partition.request_flush_within(Duration::from_millis(ms.unsigned_abs()));
+        }
+        Ok(Produced {
+            base_offset: appended.base_offset,
+            log_append_time: config.log_append_time.then_some(appended.max_timestamp),
+            log_start_offset: partition.log.start_offset(),
+            awaits_sync: waits.then(|| (partition.clone(), appended.end_offset)),
+        })
+    }
+
+    /// The outcome, the count of unsynced records, and whether a segment waits to be sealed.
+    /// `None` if the disk must catch up first.
+    fn try_append(
+        &self,
+        partition: &Partition,
+        config: &TopicConfig,
+        batch: &Accepted,
+    ) -> Result<Option<(Appended, u64, bool)>, Refusal> {
+        let mut hot = partition.log.hot();
+        partition.log.check_usable()?;
+        if hot.is_backlogged() {
+            return Ok(None);
+        }
+        let appended = hot.append(batch, &log_config(config), self.now_ms()).inspect_err(|error| {
+            if let AppendError::Storage(error) = error {
+                partition.jobs.complain("cannot append", error);
+            }
+        })?;
+        Ok(Some((appended, (hot.end_offset() - hot.synced_offset()) as u64, hot.needs_sealing())))
+    }
+
+    /// An id that no producer has ever had.
+    pub async fn new_producer_id(self: &Arc<Self>) -> Result<i64, Refusal> {
+        let mut reserved = self.producer_ids.lock().await;
+        if reserved.is_empty() {
+            let end = self.change(|change| {
+                change.commit(Command::ReserveProducerIds { count: PRODUCER_ID_BLOCK }).map(|m| m.next_producer_id)
+            });
+            let end = end.await?;
+            *reserved = end - PRODUCER_ID_BLOCK..end;
+        }
+        reserved.start += 1;
+        Ok(reserved.start - 1)
+    }
+}
+
+fn policy(config: &TopicConfig, now_ms: i64) -> Policy {
+    let earliest =
+        if config.timestamp_before_max_ms == i64::MAX { i64::MIN } else { now_ms - config.timestamp_before_max_ms };
+    Policy {
+        max_batch_bytes: config.max_message_bytes,
+        max_decompressed_bytes: MAX_DECOMPRESSED_BYTES,
+        require_keys: config.compact,
+        timestamps: earliest..=now_ms.saturating_add(config.timestamp_after_max_ms),
+        log_append_time: config.log_append_time.then_some(now_ms),
+        codec: match config.compression {
+            Compression::Producer => None,
+            Compression::Uncompressed => Some(Codec::None),
+            Compression::Gzip => Some(Codec::Gzip),
+            Compression::Snappy => Some(Codec::Snappy),
+            Compression::Lz4 => Some(Codec::Lz4),
+            Compression::Zstd => Some(Codec::Zstd),
+        },
+    }
+}

@@ -1,0 +1,80 @@
+use tierlog_hot::batch::{BatchError, Rejection};
+use tierlog_hot::{AppendError, LogError, SequenceError};
+use tierlog_settings::SettingError;
+use tierlog_tier::TierError;
+use tierlog_wire::ResponseError;
+
+/// Why a request, or one part of it, is not carried out: Kafka's code for programs, and a sentence for people.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub code: ResponseError,
+    pub message: String,
+    /// The offending records of a produced batch.
+    pub records: Vec<i32>,
+}
+
+impl Refusal {
+    pub fn new(code: ResponseError, message: impl ToString) -> Self {
+        Self { code, message: message.to_string(), records: Vec::new() }
+    }
+
+    pub fn invalid_request(message: impl ToString) -> Self {
+        Self::new(ResponseError::InvalidRequest, message)
+    }
+}
+
+impl From<TierError> for Refusal {
+    fn from(error: TierError) -> Self {
+        let code = match error {
+            TierError::Closed => ResponseError::NotLeaderOrFollower,
+            _ if error.is_damage() => ResponseError::CorruptMessage,
+            _ => ResponseError::KafkaStorageError,
+        };
+        Self::new(code, error)
+    }
+}
+
+impl From<LogError> for Refusal {
+    fn from(error: LogError) -> Self {
+        Self::new(ResponseError::KafkaStorageError, error)
+    }
+}
+
+impl From<SettingError> for Refusal {
+    fn from(error: SettingError) -> Self {
+        Self::new(ResponseError::InvalidConfig, error)
+    }
+}
+
+impl From<Rejection> for Refusal {
+    fn from(rejection: Rejection) -> Self {
+        let (code, records) = match &rejection {
+            Rejection::TooLarge { .. } | Rejection::Unreadable(BatchError::TooLarge(_)) => {
+                (ResponseError::MessageTooLarge, &[][..])
+            }
+            Rejection::Unreadable(BatchError::BadChecksum | BatchError::BadLength) => {
+                (ResponseError::CorruptMessage, &[][..])
+            }
+            Rejection::Unreadable(BatchError::UnsupportedMagic(magic)) if !(0..2).contains(magic) => {
+                (ResponseError::CorruptMessage, &[][..])
+            }
+            Rejection::Unreadable(_) | Rejection::Invalid(_) => (ResponseError::InvalidRecord, &[][..]),
+            Rejection::MissingKeys(records) => (ResponseError::InvalidRecord, &records[..]),
+            Rejection::BadTimestamps(records) => (ResponseError::InvalidTimestamp, &records[..]),
+        };
+        Self { code, message: rejection.to_string(), records: records.to_vec() }
+    }
+}
+
+impl From<AppendError> for Refusal {
+    fn from(error: AppendError) -> Self {
+        let code = match error {
+            AppendError::Sequence(SequenceError::StaleEpoch { .. }) => ResponseError::InvalidProducerEpoch,
+            AppendError::Sequence(SequenceError::OutOfOrder { .. }) => ResponseError::OutOfOrderSequenceNumber,
+            AppendError::LargerThanSegment { .. } => ResponseError::RecordListTooLarge,
+            AppendError::Storage(_) => ResponseError::KafkaStorageError,
+        };
+        Self::new(code, error)
+    }
+}

@@ -1,0 +1,90 @@
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use tierlog_hot::LogConfig;
+use tierlog_settings::{Overrides, TopicConfig};
+use tierlog_tier::LocalRetention;
+use tierlog_wire::ResponseError;
+use uuid::Uuid;
+
+use crate::{OFFSETS_TOPIC, Partition, Refusal};
+
+/// A topic as of one moment. A change of its settings or size replaces it, and keeps its partitions.
+#[derive(Clone)]
+pub struct Topic {
+    pub name: String,
+    pub id: Uuid,
+    pub overrides: Overrides,
+    pub config: TopicConfig,
+    /// For a partition that could not be opened, the reason.
+    pub partitions: Vec<Result<Arc<Partition>, Refusal>>,
+    /// The metadata version that must be in the bucket before any of this topic's objects is.
+    pub(crate) version: u64,
+}
+
+/// What retention, compaction and the collector must leave alone in one partition.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Hold {
+    /// Records from this offset on must stay as they are.
+    pub keep_from: i64,
+    pub may_delete_retired: bool,
+}
+
+impl Topic {
+    pub fn is_internal(&self) -> bool {
+        self.name == OFFSETS_TOPIC
+    }
+
+    pub fn partition(&self, index: i32) -> Result<&Arc<Partition>, Refusal> {
+        match usize::try_from(index).ok().and_then(|index| self.partitions.get(index)) {
+            Some(partition) => partition.as_ref().map_err(Refusal::clone),
+            None => {
+                let message = format!("the topic {} has no partition {index}", self.name);
+                Err(Refusal::new(ResponseError::UnknownTopicOrPartition, message))
+            }
+        }
+    }
+
+    /// The partitions that could be opened.
+    pub fn online(&self) -> impl Iterator<Item = &Arc<Partition>> {
+        self.partitions.iter().flatten()
+    }
+
+    pub(crate) fn hold(&self, _partition: &Partition) -> Hold {
+        Hold { keep_from: i64::MAX, may_delete_retired: true }
+    }
+
+    pub(crate) fn local_retention(&self) -> LocalRetention {
+        LocalRetention { ms: self.config.local_retention_ms, bytes: self.config.local_retention_bytes }
+    }
+}
+
+pub(crate) fn log_config(config: &TopicConfig) -> LogConfig {
+    // Only closed segments are compacted, so the longest lag must close them.
+    let max_lag_ms = if config.compact { config.max_compaction_lag_ms } else { i64::MAX };
+    LogConfig {
+        segment_bytes: config.segment_bytes,
+        segment_ms: config.segment_ms.min(max_lag_ms),
+        index_interval_bytes: config.index_interval_bytes,
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Topics {
+    pub by_name: BTreeMap<String, Arc<Topic>>,
+    pub by_id: HashMap<Uuid, Arc<Topic>>,
+}
+
+impl Topics {
+    pub fn put(&mut self, topic: Topic) -> Arc<Topic> {
+        let topic = Arc::new(topic);
+        self.by_id.insert(topic.id, topic.clone());
+        self.by_name.insert(topic.name.clone(), topic.clone());
+        topic
+    }
+
+    pub fn remove(&mut self, topic: &Topic) {
+        self.by_id.remove(&topic.id);
+        self.by_name.remove(&topic.name);
+    }
+}

@@ -1,0 +1,94 @@
+//! `/metrics`, in Prometheus's text format.
+
+use std::fmt::{Display, Write};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use tierlog_broker::Broker;
+use tierlog_tier::Status;
+
+use super::App;
+
+pub async fn render(State(server): App) -> impl IntoResponse {
+    let mut page = Page::default();
+    let requests = server.request_counts().map(|(api, count)| (format!("{api:?}"), count));
+    page.by("requests_total", "Kafka requests received.", "api", requests);
+    page.one("connections", "Open Kafka connections.", load(&server.connections));
+    traffic(&mut page, &server.broker);
+    storage(&mut page, &server.broker);
+    bucket(&mut page, &server.broker);
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.0)
+}
+
+fn traffic(page: &mut Page, broker: &Broker) {
+    let counters = &broker.counters;
+    page.one("produced_bytes_total", "Bytes of batches appended.", load(&counters.produced_bytes));
+    page.one("produced_records_total", "Records appended.", load(&counters.produced_records));
+    let fetched = [("hot", load(&counters.fetched_hot_bytes)), ("cold", load(&counters.fetched_cold_bytes))];
+    page.by("fetched_bytes_total", "Bytes of batches served, from disk (hot) or bucket (cold).", "tier", fetched);
+    page.one("syncs_total", "Group commits.", broker.data_dirs.iter().map(|dir| load(&dir.syncs)).sum());
+}
+
+fn storage(page: &mut Page, broker: &Broker) {
+    let topics = broker.topics();
+    let statuses: Vec<Vec<_>> = topics.iter().map(|topic| topic.online().map(|p| p.log.status()).collect()).collect();
+    let per_topic = |field: fn(&Status) -> u64| {
+        topics.iter().zip(&statuses).map(move |(topic, statuses)| (&topic.name, statuses.iter().map(field).sum()))
+    };
+    page.by("local_bytes", "Bytes of segments on disk.", "topic", per_topic(|status| status.local_bytes));
+    page.by("tiered_bytes", "Bytes of segments in the bucket.", "topic", per_topic(|status| status.tiered_bytes));
+
+    let tiered = topics.iter().filter(|topic| topic.config.remote_storage).flat_map(|topic| topic.online());
+    let backlog = tiered.map(|partition| partition.log.upload_backlog_bytes()).sum();
+    page.one("upload_backlog_bytes", "Bytes of closed segments that wait for their upload.", backlog);
+    page.one("upload_failures_total", "Uploads that failed.", load(&broker.counters.upload_failures));
+    let partitions = topics.iter().flat_map(|topic| &topic.partitions);
+    let offline = partitions.filter(|partition| !partition.as_ref().is_ok_and(|p| p.log.check_usable().is_ok()));
+    page.one("offline_partitions", "Partitions that local storage keeps from serving.", offline.count() as u64);
+}
+
+fn bucket(page: &mut Page, broker: &Broker) {
+    let stats = broker.tier.bucket.stats();
+    page.one("bucket_up", "1 if the latest bucket request got a proper answer.", stats.is_up.load(Relaxed).into());
+    let requests = [("get", &stats.gets), ("put", &stats.puts), ("list", &stats.lists), ("delete", &stats.deletes)];
+    page.by(
+        "bucket_requests_total",
+        "Bucket requests.",
+        "operation",
+        requests.map(|(name, count)| (name, load(count))),
+    );
+    page.one("bucket_errors_total", "Bucket requests that failed or timed out.", load(&stats.errors));
+    page.one("bucket_uploaded_bytes_total", "Bytes written to the bucket.", load(&stats.uploaded_bytes));
+    page.one("bucket_downloaded_bytes_total", "Bytes read from the bucket.", load(&stats.downloaded_bytes));
+    page.one("cold_memory_bytes", "The part of bucket.cache.bytes in use.", broker.tier.cold_memory_bytes());
+}
+
+fn load(counter: &AtomicU64) -> u64 {
+    counter.load(Relaxed)
+}
+
+/// A name that ends in `_total` is a counter, any other a gauge.
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    fn introduce(&mut self, name: &str, help: &str) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        writeln!(self.0, "# HELP tierlog_{name} {help}\n# TYPE tierlog_{name} {kind}").ok();
+    }
+
+    fn one(&mut self, name: &str, help: &str, value: u64) {
+        self.introduce(name, help);
+        writeln!(self.0, "tierlog_{name} {value}").ok();
+    }
+
+    /// Label values are fixed words or topic names, which need no escaping.
+    fn by(&mut self, name: &str, help: &str, label: &str, values: impl IntoIterator<Item = (impl Display, u64)>) {
+        self.introduce(name, help);
+        for (key, value) in values {
+            writeln!(self.0, "tierlog_{name}{{{label}=\"{key}\"}} {value}").ok();
+        }
+    }
+}

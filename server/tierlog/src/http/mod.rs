@@ -1,0 +1,65 @@
+//! The HTTP API. Every answer but the metrics is JSON; an error is `{"error": "one sentence"}`.
+
+mod metrics;
+mod topics;
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+use tierlog_broker::Refusal;
+use tierlog_wire::ResponseError;
+
+use crate::kafka::{self, Server};
+
+type App = State<Arc<Server>>;
+
+pub fn routes(server: Arc<Server>) -> Router {
+    Router::new()
+        .route("/ready", get(async || Json(json!({"ready": true}))))
+        .route("/metrics", get(metrics::render))
+        .route("/v1/cluster", get(cluster))
+        .route("/v1/flush", post(topics::flush_all))
+        .route("/v1/topics/{topic}", get(topics::describe))
+        .route("/v1/topics/{topic}/flush", post(topics::flush))
+        .fallback(async || Failure(StatusCode::NOT_FOUND, "there is no such route; try /v1/cluster".into()))
+        .method_not_allowed_fallback(async || {
+            Failure(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method; see the Allow header".into())
+        })
+        .with_state(server)
+}
+
+async fn cluster(State(server): App) -> Json<Value> {
+    let broker = &server.broker;
+    Json(json!({
+        "cluster_id": broker.cluster_id,
+        "node_id": broker.node_id(),
+        "kafka_address": kafka::reachable_address(broker.settings.broker()).to_string(),
+        "bucket": broker.tier.bucket.url(),
+        "version": env!("CARGO_PKG_VERSION"),
+    }))
+}
+
+struct Failure(StatusCode, String);
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        let status = match refusal.code {
+            ResponseError::UnknownTopicOrPartition | ResponseError::UnknownTopicId => StatusCode::NOT_FOUND,
+            // The topic's settings rule the request out.
+            ResponseError::PolicyViolation => StatusCode::CONFLICT,
+            _ => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self(status, refusal.message)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (self.0, Json(json!({"error": self.1}))).into_response()
+    }
+}

@@ -1,0 +1,47 @@
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use serde::Serialize;
+use tierlog_broker::Flushed;
+use tierlog_cluster::id_text;
+use tierlog_tier::Status;
+
+use super::{App, Failure};
+
+#[derive(Serialize)]
+pub struct TopicReport {
+    name: String,
+    id: String,
+    partitions: Vec<PartitionReport>,
+}
+
+#[derive(Serialize)]
+struct PartitionReport {
+    partition: usize,
+    /// Absent for a partition that is offline.
+    #[serde(flatten)]
+    status: Option<Status>,
+    error: Option<String>,
+}
+
+pub async fn describe(State(server): App, Path(name): Path<String>) -> Result<Json<TopicReport>, Failure> {
+    let topic = server.broker.topic(&name)?;
+    let partitions = topic.partitions.iter().enumerate().map(|(partition, opened)| match opened {
+        Ok(opened) => PartitionReport { partition, status: Some(opened.log.status()), error: opened.trouble() },
+        Err(refusal) => PartitionReport { partition, status: None, error: Some(refusal.message.clone()) },
+    });
+    Ok(Json(TopicReport { name, id: id_text(topic.id), partitions: partitions.collect() }))
+}
+
+pub async fn flush(State(server): App, Path(name): Path<String>) -> Result<Json<Flushed>, Failure> {
+    let topic = server.broker.topic(&name)?;
+    if !topic.config.remote_storage {
+        let reason = format!("the topic {name} stays on disk; set remote.storage.enable=true to keep it in the bucket");
+        return Err(Failure(StatusCode::CONFLICT, reason));
+    }
+    Ok(Json(server.broker.flush(vec![topic]).await?))
+}
+
+pub async fn flush_all(State(server): App) -> Result<Json<Flushed>, Failure> {
+    Ok(Json(server.broker.flush(server.broker.topics()).await?))
+}

@@ -1,0 +1,58 @@
+use tierlog_broker::Refusal;
+use tierlog_wire::messages::api_versions_response::ApiVersion;
+use tierlog_wire::messages::describe_cluster_response::DescribeClusterBroker;
+use tierlog_wire::messages::{
+    ApiKey, ApiVersionsRequest, ApiVersionsResponse, DescribeClusterRequest, DescribeClusterResponse,
+};
+use tierlog_wire::{ApiRange, Header, ResponseError, SUPPORTED, WireError, encode_response};
+
+use super::{Context, Output, error_code, error_message, text};
+
+/// With no access control, a client may do everything that applies to a cluster.
+pub const ALL_CLUSTER_OPERATIONS: i32 = 8096;
+const BROKER_ENDPOINT: i8 = 1;
+const CONTROLLER_ENDPOINT: i8 = 2;
+
+fn api_version(api: &ApiRange) -> ApiVersion {
+    ApiVersion::default().with_api_key(api.key as i16).with_min_version(api.min).with_max_version(api.max)
+}
+
+pub async fn api_versions(_: &Context, _: ApiVersionsRequest, _: i16) -> ApiVersionsResponse {
+    ApiVersionsResponse::default().with_api_keys(SUPPORTED.iter().map(api_version).collect())
+}
+
+/// Tells a client that is too new which versions to ask with, in the oldest encoding.
+pub fn refuse_api_versions(correlation_id: i32, output: &mut Output) -> Result<(), WireError> {
+    let header = Header { api_key: ApiKey::ApiVersions, version: 0, correlation_id, client_id: None };
+    let response = ApiVersionsResponse::default()
+        .with_error_code(ResponseError::UnsupportedVersion.code())
+        .with_api_keys(SUPPORTED.iter().filter(|api| api.key == ApiKey::ApiVersions).map(api_version).collect());
+    encode_response(&mut output.bytes, &header, &response)
+}
+
+pub async fn describe_cluster(context: &Context, request: DescribeClusterRequest, _: i16) -> DescribeClusterResponse {
+    let checked = match request.endpoint_type {
+        BROKER_ENDPOINT => Ok(()),
+        CONTROLLER_ENDPOINT => Err(Refusal::new(ResponseError::MismatchedEndpointType, "this is a broker's endpoint")),
+        other => Err(Refusal::new(ResponseError::UnsupportedEndpointType, format!("{other} is no endpoint type"))),
+    };
+    let mut response = DescribeClusterResponse::default()
+        .with_error_code(error_code(&checked))
+        .with_error_message(error_message(&checked));
+    if checked.is_err() {
+        return response;
+    }
+    let broker = &context.broker;
+    if request.include_cluster_authorized_operations {
+        response.cluster_authorized_operations = ALL_CLUSTER_OPERATIONS;
+    }
+    let this_node = DescribeClusterBroker::default()
+        .with_broker_id(broker.node_id().into())
+        .with_host(text(&context.advertised.host))
+        .with_port(context.advertised.port.into())
+        .with_rack(broker.settings.broker().rack.as_ref().map(text));
+    response
+        .with_cluster_id(text(&broker.cluster_id))
+        .with_controller_id(broker.node_id().into())
+        .with_brokers(vec![this_node])
+}

@@ -1,0 +1,128 @@
+use bytes::Bytes;
+use tierlog_broker::{Acks, Produced, Refusal};
+use tierlog_hot::batch::{self, Codec};
+use tierlog_wire::messages::produce_response::{
+    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+};
+use tierlog_wire::messages::{InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse};
+use tierlog_wire::{Header, ResponseError, WireError, decode_request, encode_response};
+
+use super::{Context, Output, error_code, error_message, text};
+
+const FIRST_VERSION_WITH_ZSTD: i16 = 7;
+const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 13;
+
+/// A produce request whose batches are appended, and whose answer may be waiting for a sync.
+/// It refers to nothing in the request's frame, so that the connection can reuse that buffer.
+pub struct PendingProduce {
+    header: Header,
+    response: ProduceResponse,
+    /// By position of topic and partition in `response`.
+    unsettled: Vec<(usize, usize, Produced)>,
+    weight: usize,
+}
+
+/// `None` with acks=0, where closing the connection is the only way to report an error.
+pub async fn produce(context: &Context, header: Header, mut body: Bytes) -> anyhow::Result<Option<PendingProduce>> {
+    let (broker, version) = (&context.broker, header.version);
+    let request: ProduceRequest = decode_request(&mut body, version)?;
+    let acks = match request.acks {
+        0 => Ok(Acks::None),
+        1 => Ok(Acks::Leader),
+        -1 => Ok(Acks::All),
+        other => Err(Refusal::new(ResponseError::InvalidRequiredAcks, format!("acks must be 0, 1 or -1, not {other}"))),
+    };
+    let header = Header { client_id: None, ..header };
+    let mut pending = PendingProduce { header, response: ProduceResponse::default(), unsettled: Vec::new(), weight: 1 };
+
+    for data in request.topic_data {
+        let by_id = version >= FIRST_VERSION_WITH_TOPIC_IDS;
+        let topic = if by_id { broker.topic_by_id(data.topic_id) } else { broker.topic(&data.name) };
+        let mut rows = Vec::with_capacity(data.partition_data.len());
+        for partition in data.partition_data {
+            let batch = partition.records.unwrap_or_default();
+            let outcome = match (&acks, &topic) {
+                (Err(refusal), _) | (_, Err(refusal)) => Err(refusal.clone()),
+                _ if version < FIRST_VERSION_WITH_ZSTD && is_zstd(&batch) => {
+                    Err(Refusal::new(ResponseError::UnsupportedCompressionType, "zstd needs Produce version 7"))
+                }
+                (Ok(acks), Ok(topic)) => broker.produce(topic, partition.index, batch, *acks).await,
+            };
+            if let (Ok(Acks::None), Err(refusal)) = (&acks, &outcome) {
+                anyhow::bail!("a produce request with acks=0 failed: {refusal}");
+            }
+            let row = row(partition.index, outcome.as_ref().map_err(Refusal::clone));
+            pending.unsettled.extend(outcome.map(|produced| (pending.response.responses.len(), rows.len(), produced)));
+            rows.push(row);
+        }
+        pending.weight += rows.len().max(1);
+        let topic =
+            TopicProduceResponse::default().with_name(text(data.name.as_str()).into()).with_topic_id(data.topic_id);
+        pending.response.responses.push(topic.with_partition_responses(rows));
+    }
+    Ok((acks != Ok(Acks::None)).then_some(pending))
+}
+
+fn is_zstd(batch: &[u8]) -> bool {
+    batch::Header::parse(batch).and_then(|header| header.codec()) == Ok(Codec::Zstd)
+}
+
+fn row(index: i32, outcome: Result<&Produced, Refusal>) -> PartitionProduceResponse {
+    let row = PartitionProduceResponse::default().with_index(index).with_error_code(error_code(&outcome));
+    match &outcome {
+        Ok(produced) => row
+            .with_base_offset(produced.base_offset)
+            .with_log_append_time_ms(produced.log_append_time.unwrap_or(-1))
+            .with_log_start_offset(produced.log_start_offset),
+        Err(refusal) => {
+            let message = error_message(&outcome);
+            let name = |&record| {
+                BatchIndexAndErrorMessage::default()
+                    .with_batch_index(record)
+                    .with_batch_index_error_message(message.clone())
+            };
+            row.with_base_offset(-1)
+                .with_record_errors(refusal.records.iter().map(name).collect())
+                .with_error_message(message)
+        }
+    }
+}
+
+impl PendingProduce {
+    /// Roughly how many rows the answer has.
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
+    /// Waits until every batch may be acknowledged, or has failed. It may be cancelled and called again.
+    pub async fn settle(&mut self) {
+        while let Some((topic, position, produced)) = self.unsettled.last() {
+            if let Err(refusal) = produced.durable().await {
+                let failed = &mut self.response.responses[*topic].partition_responses[*position];
+                *failed = row(failed.index, Err(refusal));
+            }
+            self.unsettled.pop();
+        }
+    }
+
+    /// Only after `settle`.
+    pub fn encode(self, output: &mut Output) -> Result<(), WireError> {
+        encode_response(&mut output.bytes, &self.header, &self.response)
+    }
+}
+
+pub async fn init_producer_id(context: &Context, request: InitProducerIdRequest, _: i16) -> InitProducerIdResponse {
+    let id = if request.transactional_id.is_some() {
+        Err(Refusal::invalid_request("this server does not support transactions"))
+    } else if (request.producer_id.0 == -1) != (request.producer_epoch == -1) {
+        Err(Refusal::invalid_request("a producer id and its epoch go together"))
+    } else {
+        // Clients retry on this code, and give up on a storage error.
+        let retriable = |refusal| Refusal { code: ResponseError::CoordinatorLoadInProgress, ..refusal };
+        context.broker.new_producer_id().await.map_err(retriable)
+    };
+    InitProducerIdResponse::default()
+        .with_error_code(error_code(&id))
+        .with_producer_epoch(if id.is_ok() { 0 } else { -1 })
+        .with_producer_id(id.unwrap_or(-1).into())
+}

@@ -1,0 +1,157 @@
+use tierlog_broker::{ConfigEdit, NewTopic, Refusal};
+use tierlog_settings::Overrides;
+use tierlog_wire::ResponseError;
+use tierlog_wire::messages::create_partitions_request::CreatePartitionsTopic;
+use tierlog_wire::messages::create_partitions_response::CreatePartitionsTopicResult;
+use tierlog_wire::messages::create_topics_request::CreatableTopic;
+use tierlog_wire::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
+use tierlog_wire::messages::delete_topics_response::DeletableTopicResult;
+use tierlog_wire::messages::{
+    BrokerId, CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse,
+    DeleteTopicsRequest, DeleteTopicsResponse,
+};
+use uuid::Uuid;
+
+use super::{Context, error_code, error_message, first_of_each, refuse_repeat, text};
+
+/// Each answer lists every setting, so a request's size alone would not bound its response.
+const MAX_TOPICS_PER_REQUEST: usize = 10_000;
+
+pub async fn create_topics(context: &Context, request: CreateTopicsRequest, _: i16) -> CreateTopicsResponse {
+    let (broker, is_excessive) = (&context.broker, request.topics.len() > MAX_TOPICS_PER_REQUEST);
+    let mut rows = Vec::new();
+    for (wanted, is_repeated) in first_of_each(request.topics, |topic| topic.name.clone()) {
+        let outcome = async {
+            refuse_repeat(is_repeated)?;
+            if is_excessive {
+                let message = format!("one request can create at most {MAX_TOPICS_PER_REQUEST} topics");
+                return Err(Refusal::new(ResponseError::PolicyViolation, message));
+            }
+            let new = new_topic(context, &wanted)?;
+            if request.validate_only {
+                return broker.check_new_topic(&new).map(|(count, overrides)| (Uuid::nil(), count, overrides));
+            }
+            broker.create_topic(new).await.map(|topic| (topic.id, topic.partitions.len(), topic.overrides.clone()))
+        }
+        .await;
+        let row = CreatableTopicResult::default()
+            .with_name(wanted.name)
+            .with_error_code(error_code(&outcome))
+            .with_error_message(error_message(&outcome));
+        rows.push(match outcome {
+            Ok((id, count, overrides)) => row
+                .with_topic_id(id)
+                .with_num_partitions(count as i32)
+                .with_replication_factor(1)
+                .with_configs(Some(effective_configs(context, &overrides))),
+            Err(_) => row,
+        });
+    }
+    CreateTopicsResponse::default().with_topics(rows)
+}
+
+fn new_topic(context: &Context, wanted: &CreatableTopic) -> Result<NewTopic, Refusal> {
+    let mut new = NewTopic {
+        name: wanted.name.to_string(),
+        partitions: Some(wanted.num_partitions).filter(|&count| count != -1),
+        replication_factor: Some(wanted.replication_factor).filter(|&factor| factor != -1),
+        settings: wanted.configs.iter().map(|config| ConfigEdit::set(&config.name, config.value.as_deref())).collect(),
+    };
+    if wanted.assignments.is_empty() {
+        return Ok(new);
+    }
+    if new.partitions.is_some() || new.replication_factor.is_some() {
+        return Err(Refusal::invalid_request(
+            "give either replica assignments, or a partition count and a replication factor",
+        ));
+    }
+    let mut indexes: Vec<_> = wanted.assignments.iter().map(|assignment| assignment.partition_index).collect();
+    indexes.sort_unstable();
+    if !indexes.iter().copied().eq(0..indexes.len() as i32) {
+        return Err(Refusal::new(
+            ResponseError::InvalidReplicaAssignment,
+            "partitions must be numbered from 0 without gaps",
+        ));
+    }
+    wanted.assignments.iter().try_for_each(|assignment| check_replicas(context, &assignment.broker_ids))?;
+    (new.partitions, new.replication_factor) = (Some(indexes.len() as i32), Some(1));
+    Ok(new)
+}
+
+fn check_replicas(context: &Context, replicas: &[BrokerId]) -> Result<(), Refusal> {
+    let node = context.broker.node_id();
+    if replicas == [BrokerId(node)] {
+        return Ok(());
+    }
+    Err(Refusal::new(
+        ResponseError::InvalidReplicaAssignment,
+        format!("the only node is {node}; assign each partition to it alone"),
+    ))
+}
+
+fn effective_configs(context: &Context, overrides: &Overrides) -> Vec<CreatableTopicConfigs> {
+    let described = context.broker.settings.describe_topic(&context.broker.dynamic(), overrides);
+    let rows = described.into_iter().map(|setting| {
+        CreatableTopicConfigs::default()
+            .with_name(text(setting.name))
+            .with_value(setting.value.map(text))
+            .with_read_only(setting.read_only)
+            .with_config_source(setting.source)
+            .with_is_sensitive(setting.sensitive)
+    });
+    rows.collect()
+}
+
+pub async fn delete_topics(context: &Context, request: DeleteTopicsRequest, _: i16) -> DeleteTopicsResponse {
+    let broker = &context.broker;
+    let named = request.topic_names.into_iter().map(|name| (Some(name), Uuid::nil()));
+    let wanted = named.chain(request.topics.into_iter().map(|topic| (topic.name, topic.topic_id)));
+    let mut rows = Vec::new();
+    for ((name, id), is_repeated) in first_of_each(wanted, Clone::clone) {
+        let outcome = async {
+            refuse_repeat(is_repeated)?;
+            let topic = match &name {
+                Some(name) if id.is_nil() => broker.topic(name)?,
+                None if !id.is_nil() => broker.topic_by_id(id)?,
+                _ => return Err(Refusal::invalid_request("give either a topic's name or its id")),
+            };
+            broker.delete_topic(topic.id).await.map(|()| topic)
+        }
+        .await;
+        let row = DeletableTopicResult::default()
+            .with_error_code(error_code(&outcome))
+            .with_error_message(error_message(&outcome));
+        let (name, id) = outcome.map_or((name, id), |topic| (Some(text(&topic.name).into()), topic.id));
+        rows.push(row.with_name(name).with_topic_id(id));
+    }
+    DeleteTopicsResponse::default().with_responses(rows)
+}
+
+pub async fn create_partitions(
+    context: &Context,
+    request: CreatePartitionsRequest,
+    _: i16,
+) -> CreatePartitionsResponse {
+    let mut rows = Vec::new();
+    for (wanted, is_repeated) in first_of_each(request.topics, |topic| topic.name.clone()) {
+        let outcome = async {
+            refuse_repeat(is_repeated)?;
+            check_added_replicas(context, &wanted)?;
+            context.broker.grow_topic(wanted.name.to_string(), wanted.count, request.validate_only).await
+        }
+        .await;
+        let row = CreatePartitionsTopicResult::default().with_name(wanted.name).with_error_code(error_code(&outcome));
+        rows.push(row.with_error_message(error_message(&outcome)));
+    }
+    CreatePartitionsResponse::default().with_results(rows)
+}
+
+fn check_added_replicas(context: &Context, wanted: &CreatePartitionsTopic) -> Result<(), Refusal> {
+    let added = i64::from(wanted.count) - context.broker.topic(&wanted.name)?.partitions.len() as i64;
+    let Some(assignments) = wanted.assignments.as_ref().filter(|_| added > 0) else { return Ok(()) };
+    if assignments.len() as i64 != added {
+        let message = format!("{added} partitions are added, but {} are assigned", assignments.len());
+        return Err(Refusal::new(ResponseError::InvalidReplicaAssignment, message));
+    }
+    assignments.iter().try_for_each(|assignment| check_replicas(context, &assignment.broker_ids))
+}

@@ -1,0 +1,98 @@
+//! Cuts a connection's bytes into request frames, in bounded memory.
+//!
+//! Every connection may buffer `FREE_BYTES`. A larger request must first really send that much, and then waits for
+//! its share of `queued.max.request.bytes`, so that a lying length costs the other clients nothing.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+const PREFIX_LEN: usize = 4;
+const FREE_BYTES: usize = 2 << 20;
+/// A read may go this far beyond the current frame, which batches small requests and keeps leftovers cheap to move.
+const READ_BEYOND: usize = 16 << 10;
+/// A request that holds shared memory must deliver each further `FREE_BYTES` within this time.
+const LARGE_FRAME_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Frames {
+    buffer: BytesMut,
+    max_frame_bytes: usize,
+}
+
+pub enum Next {
+    Frame(Bytes),
+    /// Call `read_large`.
+    Large,
+    /// Call `fill`.
+    Incomplete,
+}
+
+impl Frames {
+    pub fn new(max_frame_bytes: usize) -> Self {
+        Self { buffer: BytesMut::new(), max_frame_bytes }
+    }
+
+    fn stated_len(&self) -> Option<usize> {
+        self.buffer.first_chunk().map(|prefix| u32::from_be_bytes(*prefix) as usize)
+    }
+
+    pub fn next(&mut self) -> anyhow::Result<Next> {
+        let Some(len) = self.stated_len() else { return Ok(Next::Incomplete) };
+        if len > self.max_frame_bytes {
+            bail!(
+                "a request of {len} bytes is above socket.request.max.bytes, or this is not a plaintext Kafka client"
+            );
+        }
+        Ok(match self.buffer.len() - PREFIX_LEN {
+            held if held >= len => {
+                self.buffer.advance(PREFIX_LEN);
+                Next::Frame(self.buffer.split_to(len).freeze())
+            }
+            held if held >= FREE_BYTES => Next::Large,
+            _ => Next::Incomplete,
+        })
+    }
+
+    /// Reads once. Returns false at the end of the stream. It may be cancelled.
+    pub async fn fill(&mut self, socket: &mut TcpStream) -> io::Result<bool> {
+        let frame_end = PREFIX_LEN + self.stated_len().unwrap_or(0).min(FREE_BYTES);
+        let wanted = frame_end.saturating_sub(self.buffer.len()) + READ_BEYOND;
+        if !self.buffer.try_reclaim(wanted) {
+            let mut larger = BytesMut::with_capacity((self.buffer.len() + wanted).next_multiple_of(4 * READ_BEYOND));
+            larger.extend_from_slice(&self.buffer);
+            self.buffer = larger;
+        }
+        Ok(socket.read_buf(&mut (&mut self.buffer).limit(wanted)).await? > 0)
+    }
+
+    /// The rest of a large frame, and the permit to hold while it is in use.
+    pub async fn read_large<'a>(
+        &mut self,
+        socket: &mut TcpStream,
+        memory: &'a Semaphore,
+    ) -> anyhow::Result<(Bytes, SemaphorePermit<'a>)> {
+        let len = self.buffer.get_u32();
+        let permit = memory.acquire_many(len).await?;
+        let mut frame = Vec::with_capacity(len as usize);
+        frame.extend_from_slice(&std::mem::take(&mut self.buffer));
+        while frame.len() < len as usize {
+            let start = frame.len();
+            frame.resize((start + FREE_BYTES).min(len as usize), 0);
+            let read = tokio::time::timeout(LARGE_FRAME_PATIENCE, socket.read_exact(&mut frame[start..]));
+            read.await.context("a large request stalled")??;
+        }
+        Ok((frame.into(), permit))
+    }
+
+    /// Gives back the memory of an idle connection.
+    pub fn shrink(&mut self) {
+        if self.buffer.is_empty() {
+            self.buffer = BytesMut::new();
+        }
+    }
+}

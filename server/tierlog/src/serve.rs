@@ -1,0 +1,186 @@
+//! `tierlog serve`: from flags to a running service, and to its clean stop.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use tierlog_broker::{Broker, Environment};
+use tierlog_hot::SystemClock;
+use tierlog_hot::disk::{self, RealDisk};
+use tierlog_settings::{Address, Settings, Sources};
+use tierlog_tier::bucket::Bucket;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{http, kafka, logging};
+
+const LISTEN_BACKLOG: u32 = 4096;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A Kafka-style .properties file; TIERLOG_* variables beat it, and flags beat both
+    #[arg(long, value_name = "FILE", env = "TIERLOG_CONFIG")]
+    config: Option<PathBuf>,
+    /// Set a broker setting, such as num.partitions=8
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_setting)]
+    settings: Vec<(String, String)>,
+    /// Where recent segments live; repeat it for several disks [default: ./tierlog-data]
+    #[arg(long = "data-dir", value_name = "DIR")]
+    data_dirs: Vec<String>,
+    /// Where Kafka clients connect [default: 127.0.0.1:9092]
+    #[arg(long, value_name = "[PROTO://]HOST:PORT")]
+    listen: Vec<String>,
+    /// The address that clients are told to use [default: the one that they reached]
+    #[arg(long, value_name = "[PROTO://]HOST:PORT")]
+    advertise: Vec<String>,
+    /// Where the HTTP API and metrics are served [default: 127.0.0.1:9644]
+    #[arg(long, value_name = "HOST:PORT")]
+    http: Option<String>,
+    /// Where history lives: s3://bucket/prefix, gs://, az://, file:///dir or a path [default: ./tierlog-bucket]
+    #[arg(long, value_name = "URL")]
+    bucket: Option<String>,
+    /// The address of MinIO or another S3-compatible store [default: AWS_ENDPOINT_URL, else Amazon S3]
+    #[arg(long, value_name = "URL")]
+    s3_endpoint: Option<String>,
+    #[command(flatten)]
+    logging: logging::Args,
+}
+
+fn parse_setting(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.trim().into(), value.into())).ok_or("write it as KEY=VALUE")
+}
+
+impl Args {
+    fn into_sources(self) -> Sources {
+        let joined = |values: Vec<String>| (!values.is_empty()).then(|| values.join(","));
+        let named = [
+            ("log.dirs", joined(self.data_dirs)),
+            ("listeners", joined(self.listen)),
+            ("advertised.listeners", joined(self.advertise)),
+            ("http.listener", self.http),
+            ("bucket.url", self.bucket),
+            ("bucket.s3.endpoint", self.s3_endpoint),
+        ];
+        let mut flags = self.settings;
+        flags.extend(named.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
+        let env =
+            std::env::vars_os().map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
+        Sources { file: self.config, env: env.collect(), flags }
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    logging::init(&args.logging);
+    let (settings, warnings) = tierlog_settings::load(&args.into_sources())?;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    disk::raise_open_file_limit();
+
+    let runtimes =
+        [runtime("network", || {})?, runtime("background", || {})?, runtime("compactor", disk::lower_thread_priority)?];
+    let [network, background, low_priority] = &runtimes;
+    let outcome = network.block_on(serve(settings, background.handle().clone(), low_priority.handle().clone()));
+    runtimes.into_iter().for_each(Runtime::shutdown_background);
+    outcome
+}
+
+fn runtime(name: &str, on_thread_start: fn()) -> std::io::Result<Runtime> {
+    Builder::new_multi_thread().thread_name(name).on_thread_start(on_thread_start).enable_all().build()
+}
+
+async fn serve(mut settings: Settings, background: Handle, low_priority: Handle) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop_signal = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+
+    let config = settings.broker().clone();
+    let (kafka_listener, kafka_address) = listen(&config.listener, "--listen").await?;
+    let (http_listener, http_address) = listen(&config.http, "--http").await?;
+    settings.set_bound(kafka_address, http_address);
+    let start = async {
+        let timeout = Duration::from_millis(config.bucket_timeout_ms);
+        let bucket = Bucket::open(&config.bucket_url, config.s3_endpoint.as_deref(), timeout).await?;
+        let (clock, disk) = (Arc::new(SystemClock), Arc::new(RealDisk));
+        anyhow::Ok(Broker::start(settings, Environment { clock, disk, bucket, background, low_priority }).await?)
+    };
+    let broker = tokio::select! {
+        broker = start => broker?,
+        () = stop_signal() => return Ok(()),
+    };
+
+    let server = Arc::new(kafka::Server::new(broker.clone()));
+    tokio::spawn(axum::serve(http_listener, http::routes(server.clone())).into_future());
+    announce(&broker);
+    let failure = server
+        .serve_until(kafka_listener, async {
+            tokio::select! {
+                () = stop_signal() => None,
+                failure = broker.failed() => Some(failure),
+            }
+        })
+        .await;
+
+    tracing::info!("stopping; signal again to stop without waiting for the bucket");
+    tokio::select! {
+        stopped = broker.stop() => failure.map_or(stopped, Err)?,
+        () = stop_signal() => {}
+    }
+    tracing::info!("stopped");
+    Ok(())
+}
+
+/// The listener, and `address` with the port that it really got.
+async fn listen(address: &Address, flag: &str) -> anyhow::Result<(TcpListener, Address)> {
+    let bind = async {
+        let mut candidates: Vec<_> = tokio::net::lookup_host((&*address.host, address.port)).await?.collect();
+        candidates.sort_by_key(|candidate| candidate.is_ipv6());
+        let target = *candidates.first().context("the host has no address")?;
+        let socket = if target.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(target)?;
+        anyhow::Ok(socket.listen(LISTEN_BACKLOG)?)
+    };
+    let listener =
+        bind.await.map_err(|error| anyhow!("cannot listen on {address}: {error}; choose another with {flag}"))?;
+    let port = listener.local_addr()?.port();
+    Ok((listener, Address { host: address.host.clone(), port }))
+}
+
+fn announce(broker: &Broker) {
+    let (config, bucket) = (broker.settings.broker(), &broker.tier.bucket);
+    tracing::info!(kafka = %config.listener, http = %config.http, cluster_id = broker.cluster_id, "ready");
+
+    let dirs: Vec<_> = broker.data_dirs.iter().map(|dir| dir.path.display().to_string()).collect();
+    let endpoint = bucket.endpoint().map(|endpoint| format!(" at {endpoint}")).unwrap_or_default();
+    let program = std::env::args_os().next().map_or("tierlog".into(), |path| path.to_string_lossy().into_owned());
+    let reachable = kafka::reachable_address(config);
+    let is_default = reachable == Settings::default().broker().listener;
+    let server = if is_default { String::new() } else { format!(" --server {reachable}") };
+    let banner = format!(
+        "tierlog {version} is ready.
+
+  Kafka   {kafka}
+  HTTP    http://{http}
+  Disk    {dirs}
+  Bucket  {url}{endpoint}
+
+Point a Kafka client at {reachable}, or try:
+
+  echo hello | {program} produce greetings{server}
+  {program} consume greetings{server}
+  {program} topic describe greetings{server}
+",
+        version = env!("CARGO_PKG_VERSION"),
+        kafka = config.listener,
+        http = config.http,
+        dirs = dirs.join(", "),
+        url = bucket.url(),
+    );
+    writeln!(std::io::stdout(), "{banner}").ok();
+}
