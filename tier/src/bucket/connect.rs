@@ -83,7 +83,7 @@ async fn open_remote(scheme: &str, rest: &str, s3_endpoint: Option<&str>) -> Res
         }
         _ => {
             let s3 = S3::from_environment(name, s3_endpoint).await?;
-            (Box::new(s3.builder().build().map_err(text)?), Kind::S3(s3))
+            (Box::new(s3.builder().build().map_err(text)?), Kind::S3(s3.into()))
         }
     };
     Ok((Arc::new(PrefixStore::new(store, prefix)), format!("{scheme}://{rest}"), kind))

@@ -6,6 +6,8 @@ mod connect;
 mod credentials;
 mod diagnosis;
 mod prepare;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::ops::Range;
@@ -44,7 +46,7 @@ struct Inner {
 #[derive(Debug)]
 enum Kind {
     Folder(PathBuf),
-    S3(connect::S3),
+    S3(Box<connect::S3>),
     Other,
 }
 

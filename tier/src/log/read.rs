@@ -68,6 +68,13 @@ enum Place {
     Nowhere,
 }
 
+struct Snapshot {
+    local: Vec<Arc<Segment>>,
+    manifest: Arc<Manifest>,
+    /// The offset from which the local segments are to be used.
+    seam: i64,
+}
+
 impl TieredLog {
     /// Waits for the disk, but never for the bucket.
     pub async fn read(&self, request: ReadRequest) -> Result<Read, TierError> {
@@ -138,8 +145,7 @@ impl TieredLog {
         error.is_not_found() && offset < self.hot().start_offset()
     }
 
-    /// The local segments, the manifest, and the offset from which the former are to be used.
-    fn snapshot(&self) -> Result<(Vec<Arc<Segment>>, Arc<Manifest>, i64), TierError> {
+    fn snapshot(&self) -> Result<Snapshot, TierError> {
         self.check_usable()?;
         let local: Vec<_> = self.hot().segments().cloned().collect();
         let manifest = self.manifest();
@@ -147,14 +153,14 @@ impl TieredLog {
         if seam > manifest.end_offset.max(self.start_offset()) {
             return Err(self.manifest_unknown());
         }
-        Ok((local, manifest, seam))
+        Ok(Snapshot { local, manifest, seam })
     }
 
     /// The first record whose timestamp is at least `target`.
     pub async fn find_timestamp(&self, target: i64) -> Result<Option<TimestampMatch>, TierError> {
         let mut from = 0;
         'search: loop {
-            let (local, manifest, seam) = self.snapshot()?;
+            let Snapshot { local, manifest, seam } = self.snapshot()?;
             from = from.max(self.start_offset());
             if from < seam {
                 let entries = &manifest.entries;
@@ -187,7 +193,7 @@ impl TieredLog {
 
     /// The first of the records with the greatest timestamp.
     pub async fn find_max_timestamp(&self) -> Result<Option<TimestampMatch>, TierError> {
-        let (local, manifest, _) = self.snapshot()?;
+        let Snapshot { local, manifest, .. } = self.snapshot()?;
         let start = self.start_offset();
         // The segment at the start may owe its maximum to a deleted record, so it is the one that gets read.
         let (mut greatest, mut partly_deleted) = (NO_TIMESTAMP, (NO_TIMESTAMP, start));

@@ -26,7 +26,7 @@ async fn slow_log(mib: u64, segment_mib: u64, cache_mib: u64) -> Rig {
     let config = TierConfig { cache_bytes: cache_mib * MIB, ..TierConfig::default() };
     let mut rig = Rig::with(0, config, segment_mib * MIB);
     let batch = accept(builder_of(&record(VALUE_BYTES), Codec::None));
-    (0..mib * 16).for_each(|_| drop(rig.append_batch(&batch)));
+    (0..mib * 16).for_each(|_| _ = rig.append_batch(&batch));
     rig.offload().await;
     rig.store.set_latency(LATENCY);
     rig
@@ -155,7 +155,7 @@ async fn responses_in_flight_count_against_the_budget() {
 #[tokio::test(start_paused = true)]
 async fn tiny_chunks_in_the_cache_leave_room_for_downloads() {
     let mut rig = Rig::with(0, TierConfig { cache_bytes: 256 << 10, chunk_bytes: 1, ..Rig::TINY }, 4000);
-    (0..1000).for_each(|_| drop(rig.append(&record(10), Codec::None)));
+    (0..1000).for_each(|_| _ = rig.append(&record(10), Codec::None));
     rig.offload().await;
     assert_eq!(round_trips(rig.consume(0..1000, MIB)).await, 0);
 }
@@ -163,7 +163,7 @@ async fn tiny_chunks_in_the_cache_leave_room_for_downloads() {
 #[tokio::test(start_paused = true)]
 async fn a_batch_larger_than_the_budget_is_served() {
     let mut rig = Rig::with(0, TierConfig { cache_bytes: 256 << 10, ..Rig::TINY }, MIB);
-    (0..6).for_each(|_| drop(rig.append(&record(300_000), Codec::None)));
+    (0..6).for_each(|_| _ = rig.append(&record(300_000), Codec::None));
     rig.offload().await;
     assert_eq!(round_trips(rig.consume(0..6, 1)).await, 0);
 }

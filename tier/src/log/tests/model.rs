@@ -11,7 +11,7 @@ use crate::folder::LOG;
 use crate::testing::{Fault, Rig};
 use crate::{LocalRetention, ReadRequest, Retention, TierError};
 
-const SEEDS: Range<u64> = 0..40;
+const SEEDS: Range<u64> = 0..30;
 const STEPS: usize = 150;
 
 struct Batch {

@@ -1,11 +1,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use tierlog_hot::batch::Codec;
+use tierlog_hot::batch::{self, Codec};
 use tierlog_hot::testing::{OwnedRecord, accept, builder_of};
 use tokio::time::Instant;
 
 use super::let_loads_settle;
+use crate::folder::LOG;
 use crate::journal::Epoch;
 use crate::testing::{Fault, FaultyStore, Operation, Rig};
 use crate::{Tier, TierConfig, TierError, TieredLog};
@@ -270,7 +271,7 @@ async fn a_segment_of_several_parts_appears_whole_or_not_at_all() {
     let mut rig = Rig::with(0, TierConfig::default(), 64 << 20);
     let record = |offset| OwnedRecord { offset, timestamp: 0, key: None, value: Some(vec![offset as u8; 900_000]) };
     let records: Vec<_> = (0..20).map(record).collect();
-    records.chunks(1).for_each(|batch| drop(rig.append(batch, Codec::None)));
+    records.chunks(1).for_each(|batch| _ = rig.append(batch, Codec::None));
     rig.store.script(|request| (1 << 20..8 << 20).contains(&request.bytes).then_some(Fault::Fail));
     rig.flush().await.unwrap_err();
     let_loads_settle().await;
@@ -279,4 +280,37 @@ async fn a_segment_of_several_parts_appears_whole_or_not_at_all() {
     rig.store.heal();
     rig.offload().await;
     assert!(rig.replay().await.unwrap() == records);
+}
+
+#[tokio::test(start_paused = true)]
+async fn local_copies_of_a_rewritten_range_give_way_to_the_bucket() {
+    let mut rig = Rig::new(0);
+    let records = rig.fill(3);
+    rig.upload().await.unwrap();
+    let old = rig.tiered().await.remove(0);
+    let bytes = rig.store.object(&rig.key(&old, LOG)).unwrap();
+    let last = batch::batches(&bytes).flatten().last().unwrap();
+    let mut writer = rig.log.segment_writer(0);
+    writer.write(last.bytes()).await.unwrap();
+    let new = writer.finish((0, 0), Default::default()).await.unwrap();
+    let rewritten_offset = old.end_offset;
+    assert!(rig.log.swap(&[old], new, |cleaning| cleaning.rewritten_offset = rewritten_offset).await.unwrap());
+
+    let kept = &records[last.header.base_offset as usize..];
+    rig.cut_power();
+    assert_eq!(rig.replay().await.unwrap(), kept);
+    assert_eq!(rig.log.find_timestamp(0).await.unwrap().unwrap().offset, kept[0].offset);
+    assert_eq!(rig.log.eviction_offset(Default::default()), Some(rewritten_offset));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replacement_for_expired_segments_is_dropped_and_deleted() {
+    let (rig, records) = Rig::offloaded(4).await;
+    let old = rig.tiered().await;
+    rig.log.advance_start(old[0].end_offset).unwrap();
+    rig.log.collect(true).await.unwrap();
+    assert!(!rig.merge(&old[..2]).await.unwrap());
+    rig.collect_all().await.unwrap();
+    rig.assert_bucket_is_tidy().await;
+    assert_eq!(rig.replay().await.unwrap(), records[old[0].end_offset as usize..]);
 }
