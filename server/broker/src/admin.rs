@@ -235,7 +235,7 @@ impl Broker {
         partitions: Vec<Result<Arc<Partition>, Refusal>>,
     ) -> Topic {
         let (config, version) = (self.topic_config(name, &overrides), self.metadata().version);
-        Topic { name: name.into(), id, overrides, config, partitions, version }
+        Topic { name: name.into(), id, overrides, config, partitions, version, export: self.topic_export(name, id) }
     }
 }
 

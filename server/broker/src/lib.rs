@@ -5,6 +5,7 @@
 
 mod admin;
 mod data_dirs;
+mod export;
 mod fetch;
 mod group_offsets;
 mod jobs;
@@ -20,6 +21,7 @@ use std::sync::atomic::AtomicU64;
 
 pub use admin::{ConfigEdit, ConfigTarget, NewTopic};
 pub use data_dirs::DataDir;
+pub use export::{ExportStatus, Exports};
 pub use fetch::{FetchLimits, FetchPart, Fetched};
 pub use group_offsets::OFFSETS_TOPIC;
 pub use jobs::Flushed;
@@ -44,6 +46,7 @@ pub struct Broker {
     pub data_dirs: Vec<Arc<DataDir>>,
     pub cluster_id: String,
     pub counters: Counters,
+    pub exports: Exports,
     topics: RwLock<Topics>,
     /// Held from checking a change to the metadata until it has taken effect. Waiting for it blocks.
     commands: Mutex<CommandLog>,

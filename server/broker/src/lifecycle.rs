@@ -92,6 +92,7 @@ impl Broker {
             jobs: Jobs::new(&tier, &metadata, config, background, low_priority),
             cluster_id: metadata.cluster_id.clone(),
             counters: Counters::default(),
+            exports: Default::default(),
             topics: RwLock::default(),
             commands: Mutex::new(commands),
             metadata: RwLock::new(metadata),

@@ -7,6 +7,7 @@ use tierlog_tier::LocalRetention;
 use tierlog_wire::ResponseError;
 use uuid::Uuid;
 
+use crate::export::TopicExport;
 use crate::{OFFSETS_TOPIC, Partition, Refusal};
 
 /// A topic as of one moment. A change of its settings or size replaces it, and keeps its partitions.
@@ -20,6 +21,7 @@ pub struct Topic {
     pub partitions: Vec<Result<Arc<Partition>, Refusal>>,
     /// The metadata version that must be in the bucket before any of this topic's objects is.
     pub(crate) version: u64,
+    pub(crate) export: Arc<TopicExport>,
 }
 
 /// What retention, compaction and the collector must leave alone in one partition.
@@ -50,8 +52,8 @@ impl Topic {
         self.partitions.iter().flatten()
     }
 
-    pub(crate) fn hold(&self, _partition: &Partition) -> Hold {
-        Hold { keep_from: i64::MAX, may_delete_retired: true }
+    pub(crate) fn hold(&self, partition: &Partition) -> Hold {
+        self.export_hold(partition)
     }
 
     pub(crate) fn local_retention(&self) -> LocalRetention {

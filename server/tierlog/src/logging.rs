@@ -5,6 +5,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 #[derive(Debug, clap::Args)]
+#[group(skip)]
 pub struct Args {
     /// How log lines are written to standard error
     #[arg(long, value_name = "FORMAT", env = "TIERLOG_LOG_FORMAT", default_value = "text")]

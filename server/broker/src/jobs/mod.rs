@@ -160,6 +160,7 @@ impl Broker {
         self.tend_metadata();
         self.tend_deleted_topics();
         for topic in self.topics() {
+            self.tend_export(&topic);
             for partition in topic.online().filter(|partition| partition.log.check_usable().is_ok()) {
                 self.tend_partition(&topic, partition, chores);
             }

@@ -34,12 +34,15 @@ impl Broker {
             let Some(run) = purge.job.begin() else { continue };
             let watched_ms = now_ms - *purge.first_sweep_ms.get_or_insert(now_ms);
             let (broker, prefix) = (self.clone(), Folder::topic_prefix(&deleted.name, id.as_u128()));
+            let name = deleted.name.clone();
             let pause = Duration::from_millis(watched_ms.max(FIRST_PAUSE_MS).unsigned_abs());
             self.run_job(run, format!("remove {prefix} from the bucket"), pause, async move {
+                broker.close_export(&name, id).await?;
                 let _turn = broker.jobs.collection_turns.acquire().await;
                 if broker.tier.bucket.delete_where(&prefix, |_| true).await? == 0 && watched_ms >= WATCH_MS {
                     let forgotten = broker.change(move |change| change.commit(Command::ForgetTopic { id })).await;
                     forgotten.map_err(|refusal| TierError::Unavailable(refusal.message))?;
+                    broker.exports.forget(id);
                 }
                 Ok(())
             });

@@ -19,6 +19,7 @@ pub async fn render(State(server): App) -> impl IntoResponse {
     traffic(&mut page, &server.broker);
     storage(&mut page, &server.broker);
     bucket(&mut page, &server.broker);
+    export(&mut page, &server.broker);
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.0)
 }
 
@@ -63,6 +64,17 @@ fn bucket(page: &mut Page, broker: &Broker) {
     page.one("bucket_uploaded_bytes_total", "Bytes written to the bucket.", load(&stats.uploaded_bytes));
     page.one("bucket_downloaded_bytes_total", "Bytes read from the bucket.", load(&stats.downloaded_bytes));
     page.one("cold_memory_bytes", "The part of bucket.cache.bytes in use.", broker.tier.cold_memory_bytes());
+}
+
+fn export(page: &mut Page, broker: &Broker) {
+    let stats = &broker.exports.stats;
+    page.one("export_rows_total", "Rows exported.", load(&stats.rows));
+    page.one("export_files_total", "Parquet files exported.", load(&stats.files));
+    page.one("export_bytes_total", "Bytes of Parquet exported.", load(&stats.bytes));
+    page.one("export_failures_total", "Attempts to export that failed.", load(&broker.exports.failures));
+    let topics = broker.topics();
+    let lags = topics.iter().filter_map(|topic| Some((&topic.name, topic.export_lag()?.unsigned_abs())));
+    page.by("export_lag_records", "Offsets that wait for their export.", "topic", lags);
 }
 
 fn load(counter: &AtomicU64) -> u64 {
