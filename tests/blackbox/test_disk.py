@@ -80,9 +80,13 @@ def test_a_forgotten_data_directory_does_not_restart_its_partitions_from_zero(ne
         server.raw.append(topic, EVENTS, partition)
     server.stop()
     forgotten = server.data_dirs.pop()
-    assert forgotten.name in server.failed_start()
-    server.data_dirs.append(forgotten)
     server.start()
+    (offline,) = (each for each in server.partitions(topic) if each["error"])
+    assert "--data-dir" in offline["error"]
+    assert server.raw.produce(topic, batch(EVENTS), offline["partition"])["error_code"] != 0
+    assert server.raw.read(topic, partition=1 - offline["partition"]) == EVENTS
+    server.data_dirs.append(forgotten)
+    server.restart()
     assert [server.raw.read(topic, partition=p) for p in range(2)] == [EVENTS] * 2
 
 

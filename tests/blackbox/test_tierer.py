@@ -35,7 +35,9 @@ def test_an_unanswered_upload_times_out_shows_and_is_retried(proxied, proxy):
     wait_until(lambda: len(rule.hits) > seen, "a retry")
     partition = server.partition(topic)
     assert partition["error"] and partition["tiered_bytes"] == partition["local_start_offset"] == 0
-    assert server.metric("tierlog_upload_backlog_bytes") == partition["pending_upload_bytes"] > 0
+    sizes = [path.stat().st_size for path in server.segment_files(topic)]
+    assert partition["pending_upload_bytes"] == sum(sizes)
+    assert server.metric("tierlog_upload_backlog_bytes") == sum(sizes[:-1])
     rule.lift()
     server.wait_uploaded(topic)
     assert server.metric("tierlog_upload_backlog_bytes") == 0

@@ -238,15 +238,18 @@ class Tierlog:
         (path,) = (p for d in self.data_dirs if (p := d / f"{topic}-{index}").is_dir())
         return path
 
-    def segment_files(self, topic: str, suffix: str = ".log") -> list[Path]:
-        return sorted(self.partition_dir(topic).glob(f"[0-9]*{suffix}"))
+    def segment_files(self, topic: str, suffix: str = ".log", index: int = 0) -> list[Path]:
+        return sorted(self.partition_dir(topic, index).glob(f"[0-9]*{suffix}"))
 
     def wait_uploaded(self, topic: str) -> None:
         """Waits, without a flush, until every closed segment is in the bucket."""
 
         def drained() -> bool:
-            partitions = self.partitions(topic)
-            return all(p["tiered_bytes"] and not p["pending_upload_bytes"] for p in partitions)
+            # A partition's last segment is its active one.
+            return all(
+                p["tiered_end_offset"] >= int(self.segment_files(topic, index=i)[-1].stem)
+                for i, p in enumerate(self.partitions(topic))
+            )
 
         wait_until(drained, f"the uploads of {topic}", timeout=60)
 
