@@ -14,6 +14,7 @@ use crate::TierError;
 
 /// A person is waiting for the first answer.
 const FIRST_ANSWER: Duration = Duration::from_secs(5);
+const PROBE_RETRIES: usize = 8;
 const PROBE_PREFIX: &str = "probe";
 
 impl Bucket {
@@ -40,12 +41,12 @@ impl Bucket {
         }
 
         let key = format!("{PROBE_PREFIX}/{:032x}", fastrand::u128(..));
-        match self.create(&key, Bytes::from_static(b"first")).await {
+        match retried(|| self.create(&key, Bytes::from_static(b"first"))).await {
             Ok(()) | Err(TierError::Exists(_)) => {}
             Err(error) => return Err(error),
         }
-        let second = self.create(&key, Bytes::from_static(b"second")).await;
-        self.delete(&[key]).await?;
+        let second = retried(|| self.create(&key, Bytes::from_static(b"second"))).await;
+        retried(|| self.delete(std::slice::from_ref(&key))).await?;
         match second {
             Err(TierError::Exists(_)) => Ok(()),
             Err(error) => Err(error),
@@ -65,6 +66,18 @@ impl Bucket {
             if let Err(error) = tierlog_hot::disk::allow_missing(removal) {
                 tracing::warn!(%error, "cannot clear the bucket's staging folder");
             }
+        }
+    }
+}
+
+/// MinIO may reset the connection on which it refuses a create, failing that request or the next.
+async fn retried<F: Future<Output = Result<(), TierError>>>(request: impl Fn() -> F) -> Result<(), TierError> {
+    let started = tokio::time::Instant::now();
+    let mut retries = 0..PROBE_RETRIES;
+    loop {
+        match request().await {
+            Err(TierError::Unavailable(_)) if started.elapsed() < FIRST_ANSWER && retries.next().is_some() => {}
+            outcome => return outcome,
         }
     }
 }
