@@ -10,7 +10,8 @@ from interop.records import history
 from interop.segments import batches, dump, dumped_records, resend
 
 TOPIC = "files"
-SETTINGS = {"segment.bytes": 200_000, "retention.ms": -1}
+SEGMENT_BYTES = 200_000
+SETTINGS = {"segment.bytes": SEGMENT_BYTES}
 UNTIERED = {**SETTINGS, "remote.storage.enable": "false"}
 SUFFIXES = (".log", ".index", ".timeindex")
 
@@ -101,7 +102,9 @@ def test_kafka_writes_the_same_bytes_for_the_same_batches(server, tmp_path):
     ours = server.partition_dir(TOPIC)
 
     with Kafka(tmp_path / "kafka") as kafka:
-        create_topic(kafka.address, TOPIC, 1, SETTINGS)
+        # Kafka's public setting starts at 1 MiB.
+        settings = {"internal.segment.bytes": SEGMENT_BYTES, "retention.ms": -1}
+        create_topic(kafka.address, TOPIC, 1, settings)
         resend(kafka.address, TOPIC, batches(b"".join(p.read_bytes() for p in files(ours, ".log"))))
         kafka.stop()
     theirs = kafka.data_dir / f"{TOPIC}-0"
