@@ -49,7 +49,7 @@ def new_minio(directory: Path) -> Minio:
 
 
 def _admin(address: str) -> AdminClient:
-    return AdminClient({"bootstrap.servers": address})
+    return AdminClient({"bootstrap.servers": address, "log_level": 4})
 
 
 def create_topic(
