@@ -20,6 +20,8 @@ use crate::{Broker, Partition};
 pub struct FetchPart {
     pub partition: Result<Arc<Partition>, ResponseError>,
     pub offset: i64,
+    /// The leader epoch of the record before `offset`, as the client has it; -1 if it does not say.
+    pub last_fetched_epoch: i32,
     pub max_bytes: usize,
 }
 
@@ -36,6 +38,8 @@ pub struct Fetched {
     pub high_watermark: i64,
     pub last_stable_offset: i64,
     pub log_start_offset: i64,
+    /// The epoch and offset at which the client has records that this log does not.
+    pub diverging_epoch: Option<(i32, i64)>,
     pub records: Records,
 }
 
@@ -49,10 +53,16 @@ struct Round {
 }
 
 impl Broker {
-    /// One answer per part, in order.
-    pub async fn fetch(&self, parts: &[FetchPart], limits: FetchLimits) -> Vec<Result<Fetched, ResponseError>> {
+    /// One answer per part, in order. The wait also ends when `hung_up` completes.
+    pub async fn fetch(
+        &self,
+        parts: &[FetchPart],
+        limits: FetchLimits,
+        hung_up: impl Future<Output = ()>,
+    ) -> Vec<Result<Fetched, ResponseError>> {
         let config = self.settings.broker();
-        let deadline = Instant::now() + limits.max_wait.min(Duration::from_millis(config.connection_idle_ms));
+        let mut hung_up = std::pin::pin!(hung_up);
+        let mut deadline = Instant::now() + limits.max_wait.min(Duration::from_millis(config.connection_idle_ms));
         let limits = FetchLimits { max_bytes: limits.max_bytes.min(config.fetch_max_bytes), ..limits };
         let mut parked: Option<Arc<Notify>> = None;
         loop {
@@ -66,6 +76,7 @@ impl Broker {
             tokio::select! {
                 () = wake_up.notified() => {}
                 Some(()) = downloads.next() => {}
+                () = &mut hung_up => deadline = Instant::now(),
                 () = tokio::time::sleep_until(deadline) => {}
             }
         }
@@ -114,6 +125,22 @@ impl Round {
     ) -> Result<Fetched, ResponseError> {
         let last_stable_offset = partition.last_stable_offset();
         let high_watermark = partition.high_watermark();
+        let log_start_offset = partition.log.start_offset();
+        let fetched = |records, diverging_epoch| Fetched {
+            high_watermark,
+            last_stable_offset,
+            log_start_offset,
+            diverging_epoch,
+            records,
+        };
+        if part.last_fetched_epoch >= 0 && part.offset >= log_start_offset {
+            let (epoch, end_offset) =
+                partition.end_of_epoch(part.last_fetched_epoch).ok_or(ResponseError::OffsetOutOfRange)?;
+            if epoch < part.last_fetched_epoch || end_offset < part.offset {
+                self.is_final = true;
+                return Ok(fetched(Records::None, Some((epoch, end_offset))));
+            }
+        }
         let request = ReadRequest {
             offset: part.offset,
             limit_offset: if limits.committed_only { last_stable_offset } else { high_watermark },
@@ -137,6 +164,6 @@ impl Round {
             }
         };
         self.bytes += records.len();
-        Ok(Fetched { high_watermark, last_stable_offset, log_start_offset: partition.log.start_offset(), records })
+        Ok(fetched(records, None))
     }
 }

@@ -26,6 +26,8 @@ pub struct PartitionReply {
     pub log_start_offset: i64,
     /// The producer id and first offset of each aborted transaction.
     pub aborted: Option<Vec<(i64, i64)>>,
+    /// The leader epoch and end offset at which the client's log parts from this one. Sent from version 12.
+    pub diverging_epoch: Option<(i32, i64)>,
     pub records_len: usize,
 }
 
@@ -57,6 +59,8 @@ pub fn encode(
 
 const NOT_THROTTLED: i32 = 0;
 const NO_PREFERRED_REPLICA: i32 = -1;
+/// One tagged field, with tag 0, of 13 bytes.
+const DIVERGING_EPOCH_FIELD: [u8; 3] = [1, 0, 13];
 
 struct Writer<'a> {
     out: &'a mut BytesMut,
@@ -108,7 +112,15 @@ impl Writer<'_> {
         if partition.records_len > 0 {
             self.holes.push(self.out.len());
         }
-        self.end_struct();
+        match partition.diverging_epoch.filter(|_| self.flexible) {
+            Some((epoch, end_offset)) => {
+                self.out.put_slice(&DIVERGING_EPOCH_FIELD);
+                self.out.put_i32(epoch);
+                self.out.put_i64(end_offset);
+                self.end_struct();
+            }
+            None => self.end_struct(),
+        }
         Ok(())
     }
 
@@ -167,6 +179,7 @@ mod tests {
             high_watermark: rng.i64(..),
             last_stable_offset: rng.i64(..),
             log_start_offset: rng.i64(..),
+            diverging_epoch: rng.bool().then(|| (rng.i32(0..), rng.i64(..))),
             aborted: rng.bool().then(|| (0..rng.usize(0..3)).map(|_| (rng.i64(..), rng.i64(..))).collect()),
             records_len: rng.choice([0, 0, 1, 126, 127, 128, 16_382, 16_383]).unwrap(),
         });
@@ -193,6 +206,11 @@ mod tests {
                 .with_high_watermark(partition.high_watermark)
                 .with_last_stable_offset(partition.last_stable_offset)
                 .with_log_start_offset(partition.log_start_offset)
+                .with_diverging_epoch(partition.diverging_epoch.map_or_else(Default::default, |(epoch, end_offset)| {
+                    kafka_protocol::messages::fetch_response::EpochEndOffset::default()
+                        .with_epoch(epoch)
+                        .with_end_offset(end_offset)
+                }))
                 .with_aborted_transactions(partition.aborted.as_ref().map(|list| list.iter().map(aborted).collect()))
                 .with_records(Some(records(partition).into()))
         });
@@ -240,6 +258,7 @@ mod tests {
             last_stable_offset: 0,
             log_start_offset: 0,
             aborted: None,
+            diverging_epoch: None,
             records_len: 1 << 30,
         };
         let topics = [TopicReply { name: TopicName::default(), id: Uuid::nil(), partitions: vec![partition; 2] }];

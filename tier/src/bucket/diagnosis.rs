@@ -61,7 +61,7 @@ impl Bucket {
             format!("{place} has a certificate that is not trusted ({detail}); name its authority in SSL_CERT_FILE")
         } else if mentions(&["(Connect)", "error sending request"]) {
             format!("cannot reach {place} ({detail}); check that the store is running and the endpoint is right")
-        } else if mentions(&["API port", "invalid list response"]) || is_foreign_reply(&text) {
+        } else if mentions(&["API port", "invalid list response", "ETag Header missing"]) || is_foreign_reply(&text) {
             format!("{place} does not answer like an S3 store; check the endpoint, which must be the API port")
         } else {
             format!("a request for {key} to {place} failed: {detail}")

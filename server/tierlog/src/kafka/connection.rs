@@ -14,6 +14,7 @@ use futures::FutureExt;
 use tierlog_settings::Address;
 use tierlog_wire::messages::ApiKey;
 use tierlog_wire::{WireError, decode_header};
+use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, MissedTickBehavior};
 
@@ -24,6 +25,7 @@ use super::output::Output;
 
 /// Reading pauses while the answers that wait cover this many partitions.
 const MAX_PENDING_PARTITIONS: usize = 1024;
+const HANG_UP_CHECK: Duration = Duration::from_secs(1);
 const IDLE_CHECK: Duration = Duration::from_secs(5);
 
 struct Connection {
@@ -132,7 +134,7 @@ impl Connection {
         }
         self.answer_all_pending().await?;
         // Boxed, so that a connection which only produces does not carry the other handlers' state.
-        Box::pin(api::answer(&self.context, &header, frame, &mut self.output)).await?;
+        Box::pin(api::answer(&self.context, &header, frame, hung_up(&self.socket), &mut self.output)).await?;
         Ok(self.output.send(&self.socket).await?)
     }
 
@@ -153,6 +155,13 @@ impl Connection {
             self.answer_ready_pending().await?;
         }
         Ok(())
+    }
+}
+
+/// Completes once the client has closed its side. It reads nothing, so while requests are waiting it has to poll.
+async fn hung_up(socket: &TcpStream) {
+    while socket.ready(Interest::READABLE).await.is_ok_and(|ready| !ready.is_read_closed()) {
+        tokio::time::sleep(HANG_UP_CHECK).await;
     }
 }
 

@@ -17,6 +17,7 @@ pub async fn fetch(
     context: &Context,
     header: &Header,
     request: FetchRequest,
+    hung_up: impl Future<Output = ()>,
     output: &mut Output,
 ) -> Result<(), WireError> {
     if !FULL_FETCH_EPOCHS.contains(&request.session_epoch) {
@@ -35,7 +36,12 @@ pub async fn fetch(
                 partition.check_leader_epoch(wanted.current_leader_epoch).map(|()| partition.clone())
             });
             let partition = partition.map_err(|refusal| refusal.code);
-            FetchPart { partition, offset: wanted.fetch_offset, max_bytes: size(wanted.partition_max_bytes) }
+            FetchPart {
+                partition,
+                offset: wanted.fetch_offset,
+                last_fetched_epoch: wanted.last_fetched_epoch,
+                max_bytes: size(wanted.partition_max_bytes),
+            }
         }));
     }
     let limits = FetchLimits {
@@ -45,7 +51,7 @@ pub async fn fetch(
         committed_only: request.isolation_level == READ_COMMITTED,
     };
 
-    let mut answers = broker.fetch(&parts, limits).await.into_iter();
+    let mut answers = broker.fetch(&parts, limits, hung_up).await.into_iter();
     let (mut topics, mut records) = (Vec::new(), Vec::new());
     for wanted in request.topics {
         let partitions = wanted.partitions.iter().zip(&mut answers).map(|(wanted, answer)| {
@@ -57,6 +63,7 @@ pub async fn fetch(
                 last_stable_offset: fetched.map_or(-1, |fetched| fetched.last_stable_offset),
                 log_start_offset: fetched.map_or(-1, |fetched| fetched.log_start_offset),
                 aborted: limits.committed_only.then(Vec::new),
+                diverging_epoch: fetched.and_then(|fetched| fetched.diverging_epoch),
                 records_len: fetched.map_or(0, |fetched| fetched.records.len()),
             };
             records.extend(answer.ok().map(|fetched| fetched.records).filter(|records| !records.is_empty()));

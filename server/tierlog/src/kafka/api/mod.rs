@@ -36,8 +36,14 @@ pub struct Context {
     pub advertised: Address,
 }
 
-/// Answers any request but Produce. An error closes the connection.
-pub async fn answer(context: &Context, header: &Header, mut body: Bytes, output: &mut Output) -> anyhow::Result<()> {
+/// Answers any request but Produce. An error closes the connection. `hung_up` cuts a long poll short.
+pub async fn answer(
+    context: &Context,
+    header: &Header,
+    mut body: Bytes,
+    hung_up: impl Future<Output = ()>,
+    output: &mut Output,
+) -> anyhow::Result<()> {
     let version = header.version;
     macro_rules! reply {
         ($handler:path) => {{
@@ -46,7 +52,7 @@ pub async fn answer(context: &Context, header: &Header, mut body: Bytes, output:
         }};
     }
     match header.api_key {
-        ApiKey::Fetch => fetch::fetch(context, header, decode_request(&mut body, version)?, output).await?,
+        ApiKey::Fetch => fetch::fetch(context, header, decode_request(&mut body, version)?, hung_up, output).await?,
         ApiKey::ApiVersions => reply!(cluster::api_versions),
         ApiKey::DescribeCluster => reply!(cluster::describe_cluster),
         ApiKey::Metadata => reply!(metadata::metadata),
