@@ -24,7 +24,7 @@ pub use data_dirs::DataDir;
 pub use export::{ExportStatus, Exports};
 pub use fetch::{FetchLimits, FetchPart, Fetched};
 pub use group_offsets::OFFSETS_TOPIC;
-pub use jobs::Flushed;
+pub use jobs::{CleaningStatus, Compacted, Flushed};
 pub use lifecycle::{Environment, StartError};
 pub use offsets::OffsetQuery;
 use parking_lot::{Mutex, RwLock};
@@ -68,6 +68,8 @@ pub struct Counters {
     pub fetched_hot_bytes: AtomicU64,
     pub fetched_cold_bytes: AtomicU64,
     pub upload_failures: AtomicU64,
+    pub cleaning: tierlog_compactor::clean::CleanStats,
+    pub cleaning_failures: AtomicU64,
 }
 
 impl Broker {

@@ -10,6 +10,8 @@ use uuid::Uuid;
 use crate::export::TopicExport;
 use crate::{OFFSETS_TOPIC, Partition, Refusal};
 
+const MIN_LAG_WINDOW_MS: i64 = 100;
+
 /// A topic as of one moment. A change of its settings or size replaces it, and keeps its partitions.
 #[derive(Clone)]
 pub struct Topic {
@@ -62,11 +64,12 @@ impl Topic {
 }
 
 pub(crate) fn log_config(config: &TopicConfig) -> LogConfig {
-    // Only closed segments are compacted, so the longest lag must close them.
-    let max_lag_ms = if config.compact { config.max_compaction_lag_ms } else { i64::MAX };
+    // A segment is compacted once it is closed and its last record has waited out the shortest lag, and that must be
+    // within the longest lag of its first.
+    let lag_window_ms = (config.max_compaction_lag_ms - config.min_compaction_lag_ms).max(MIN_LAG_WINDOW_MS);
     LogConfig {
         segment_bytes: config.segment_bytes,
-        segment_ms: config.segment_ms.min(max_lag_ms),
+        segment_ms: if config.compact { config.segment_ms.min(lag_window_ms) } else { config.segment_ms },
         index_interval_bytes: config.index_interval_bytes,
     }
 }

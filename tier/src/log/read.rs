@@ -242,6 +242,15 @@ impl TieredLog {
         Ok(greatest)
     }
 
+    /// The first segment of `manifest` for which `wanted` holds. Pages for which it does not hold are skipped.
+    pub async fn find_segment(
+        &self,
+        manifest: &Manifest,
+        wanted: impl Fn(&Entry) -> bool,
+    ) -> Result<Option<Entry>, TierError> {
+        resolve(|| self.tier.cold.find_segment(&self.folder, &manifest.entries, &wanted)).await
+    }
+
     /// The first `limit` segments of `manifest` that overlap `offsets`.
     pub async fn segments(
         &self,
@@ -252,8 +261,7 @@ impl TieredLog {
         let (mut segments, mut offset) = (Vec::new(), offsets.start);
         while segments.len() < limit && offset < offsets.end {
             let wanted = |entry: &Entry| entry.end_offset > offset && entry.base_offset < offsets.end;
-            let next = resolve(|| self.tier.cold.find_segment(&self.folder, &manifest.entries, &wanted)).await?;
-            let Some(segment) = next else { break };
+            let Some(segment) = self.find_segment(manifest, wanted).await? else { break };
             offset = segment.end_offset;
             segments.push(segment);
         }

@@ -129,6 +129,8 @@ pub struct Cleaning {
     pub leftover_bytes: u64,
     /// Local copies below this offset hold records that the bucket has dropped, and must not be served.
     pub rewritten_offset: i64,
+    /// How many swaps have removed records.
+    pub rewrites: u64,
     /// The newest timestamp among records that may have superseded a removed one.
     pub compacted_timestamp: Option<i64>,
     /// Clean ranges that still hold tombstones, oldest first.

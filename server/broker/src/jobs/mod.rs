@@ -4,6 +4,7 @@
 //! Looking is cheap and makes no request; whatever is due runs as a [`Job`] of its own, so that a bucket which hangs
 //! delays neither rolls nor eviction.
 
+mod cleaning;
 mod job;
 mod publish;
 mod purge;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
+pub use cleaning::{CleaningStatus, Compacted};
 pub(crate) use job::{Job, Run};
 use parking_lot::Mutex;
 pub use tiering::Flushed;
@@ -44,6 +46,7 @@ pub(crate) struct Jobs {
     is_stopped: watch::Sender<bool>,
     upload_turns: Semaphore,
     collection_turns: Semaphore,
+    cleaning_turn: tokio::sync::Mutex<()>,
     metadata_journal: tokio::sync::Mutex<Journal<Metadata>>,
     /// The metadata version that is known to be in the bucket; 0 until this process has claimed the bucket.
     published_version: AtomicU64,
@@ -58,17 +61,21 @@ pub(crate) struct PartitionJobs {
     eviction: Job,
     expiry: Job,
     collection: Job,
+    cleaning: cleaning::PartitionCleaning,
     last_complaint: Mutex<Option<Instant>>,
 }
 
 impl PartitionJobs {
     pub fn last_error(&self) -> Option<String> {
-        [&self.upload, &self.eviction, &self.expiry, &self.collection].into_iter().find_map(Job::last_error)
+        [&self.upload, &self.eviction, &self.expiry, &self.collection, &self.cleaning.job]
+            .into_iter()
+            .find_map(Job::last_error)
     }
 
     /// Looks at the settings again without waiting for the next check.
     pub fn reconsider(&self) {
         self.expiry.hasten();
+        self.cleaning.job.hasten();
     }
 
     /// Logs an error that clients can provoke at any rate.
@@ -104,6 +111,7 @@ impl Jobs {
             is_stopped: watch::Sender::new(false),
             upload_turns: Semaphore::new(config.upload_concurrency),
             collection_turns: Semaphore::new(CONCURRENT_COLLECTIONS),
+            cleaning_turn: tokio::sync::Mutex::new(()),
             metadata_journal: Journal::new(tier.bucket.clone(), tier.clock.clone(), "meta".into(), epoch).into(),
             published_version: AtomicU64::new(0),
             publication: Job::default(),

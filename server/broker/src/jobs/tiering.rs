@@ -62,6 +62,7 @@ impl Broker {
         } else {
             jobs.upload.clear_error();
         }
+        self.tend_cleaning(topic, partition);
         if log.needs_collection(topic.hold(partition).may_delete_retired) {
             self.start_job(
                 &jobs.collection,
@@ -186,7 +187,7 @@ impl Broker {
     }
 }
 
-async fn evict(topic: &Topic, partition: &Partition) -> Result<(), TierError> {
+pub(super) async fn evict(topic: &Topic, partition: &Partition) -> Result<(), TierError> {
     let (log, retention) = (partition.log.clone(), topic.local_retention());
     blocking(move || log.evict(retention)).await
 }

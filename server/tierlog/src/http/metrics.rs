@@ -19,6 +19,7 @@ pub async fn render(State(server): App) -> impl IntoResponse {
     traffic(&mut page, &server.broker);
     storage(&mut page, &server.broker);
     bucket(&mut page, &server.broker);
+    compaction(&mut page, &server.broker);
     export(&mut page, &server.broker);
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.0)
 }
@@ -64,6 +65,20 @@ fn bucket(page: &mut Page, broker: &Broker) {
     page.one("bucket_uploaded_bytes_total", "Bytes written to the bucket.", load(&stats.uploaded_bytes));
     page.one("bucket_downloaded_bytes_total", "Bytes read from the bucket.", load(&stats.downloaded_bytes));
     page.one("cold_memory_bytes", "The part of bucket.cache.bytes in use.", broker.tier.cold_memory_bytes());
+}
+
+fn compaction(page: &mut Page, broker: &Broker) {
+    let stats = &broker.counters.cleaning;
+    page.one("compaction_rounds_total", "Rounds of key compaction completed.", load(&stats.rounds));
+    page.one("compaction_read_bytes_total", "Bytes read to compact or merge segments.", load(&stats.read_bytes));
+    page.one("compaction_written_bytes_total", "Bytes of replacement segments.", load(&stats.written_bytes));
+    page.one("compaction_removed_records_total", "Records that compaction removed.", load(&stats.removed_records));
+    page.one(
+        "compaction_merged_segments_total",
+        "Small segments merged into larger ones.",
+        load(&stats.merged_segments),
+    );
+    page.one("compaction_failures_total", "Steps of compaction that failed.", load(&broker.counters.cleaning_failures));
 }
 
 fn export(page: &mut Page, broker: &Broker) {

@@ -26,6 +26,7 @@ pub fn routes(server: Arc<Server>) -> Router {
         .route("/v1/cluster", get(cluster))
         .route("/v1/flush", post(topics::flush_all))
         .route("/v1/topics/{topic}", get(topics::describe))
+        .route("/v1/topics/{topic}/compact", post(topics::compact))
         .route("/v1/topics/{topic}/export", get(export::status).post(export::run))
         .route("/v1/topics/{topic}/flush", post(topics::flush))
         .fallback(async || Failure(StatusCode::NOT_FOUND, "there is no such route; try /v1/cluster".into()))

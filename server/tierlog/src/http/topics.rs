@@ -2,7 +2,7 @@ use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use serde::Serialize;
-use tierlog_broker::Flushed;
+use tierlog_broker::{CleaningStatus, Compacted, Flushed};
 use tierlog_cluster::id_text;
 use tierlog_tier::Status;
 
@@ -21,14 +21,18 @@ struct PartitionReport {
     /// Absent for a partition that is offline.
     #[serde(flatten)]
     status: Option<Status>,
+    #[serde(flatten)]
+    cleaning: Option<CleaningStatus>,
     error: Option<String>,
 }
 
 pub async fn describe(State(server): App, Path(name): Path<String>) -> Result<Json<TopicReport>, Failure> {
     let topic = server.broker.topic(&name)?;
-    let partitions = topic.partitions.iter().enumerate().map(|(partition, opened)| match opened {
-        Ok(opened) => PartitionReport { partition, status: Some(opened.log.status()), error: opened.trouble() },
-        Err(refusal) => PartitionReport { partition, status: None, error: Some(refusal.message.clone()) },
+    let partitions = topic.partitions.iter().enumerate().map(|(partition, opened)| PartitionReport {
+        partition,
+        status: opened.as_ref().ok().map(|opened| opened.log.status()),
+        cleaning: opened.as_ref().ok().map(|opened| opened.cleaning_status()),
+        error: opened.as_ref().map_or_else(|refusal| Some(refusal.message.clone()), |opened| opened.trouble()),
     });
     Ok(Json(TopicReport { name, id: id_text(topic.id), partitions: partitions.collect() }))
 }
@@ -44,4 +48,8 @@ pub async fn flush(State(server): App, Path(name): Path<String>) -> Result<Json<
 
 pub async fn flush_all(State(server): App) -> Result<Json<Flushed>, Failure> {
     Ok(Json(server.broker.flush(server.broker.topics()).await?))
+}
+
+pub async fn compact(State(server): App, Path(name): Path<String>) -> Result<Json<Compacted>, Failure> {
+    Ok(Json(server.broker.compact_now(server.broker.topic(&name)?).await?))
 }

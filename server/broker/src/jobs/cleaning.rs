@@ -1,0 +1,152 @@
+//! When partitions are compacted and their small segments merged.
+//!
+//! One step runs at a time in the whole process, which is what makes the key map's memory a fixed budget. Turns are
+//! taken in order, so a partition that needs many rounds does not keep the others waiting.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tierlog_compactor::clean::{Cleaner, Compaction, Effort, Policy};
+use tierlog_tier::manifest::Manifest;
+use tierlog_tier::{TierError, joined};
+use tierlog_wire::ResponseError;
+
+use super::Job;
+use super::tiering::evict;
+use crate::{Broker, Partition, Refusal, Topic};
+
+#[derive(Default)]
+pub(crate) struct PartitionCleaning {
+    pub job: Job,
+    /// What was last found to need no work, if time alone cannot change that.
+    at_rest: Mutex<Option<(Arc<Manifest>, Policy)>>,
+}
+
+#[derive(Debug, Clone, Copy, Default, serde::Serialize)]
+pub struct Compacted {
+    pub partitions: usize,
+    pub bytes_before: u64,
+    pub bytes_after: u64,
+    pub records_removed: u64,
+}
+
+#[derive(Debug, Clone, Copy, serde::Serialize)]
+pub struct CleaningStatus {
+    pub clean_offset: i64,
+    /// The newest timestamp among records that may have superseded a removed one.
+    pub compacted_timestamp: Option<i64>,
+    /// Changes whenever compaction has removed records.
+    pub clean_rounds: u64,
+}
+
+impl Partition {
+    pub fn cleaning_status(&self) -> CleaningStatus {
+        let cleaning = &self.log.manifest().cleaning;
+        CleaningStatus {
+            clean_offset: cleaning.clean_offset,
+            compacted_timestamp: cleaning.compacted_timestamp,
+            clean_rounds: cleaning.rewrites,
+        }
+    }
+}
+
+impl Broker {
+    pub(super) fn tend_cleaning(self: &Arc<Self>, topic: &Arc<Topic>, partition: &Arc<Partition>) {
+        let (config, cleaning) = (self.settings.broker(), &partition.jobs.cleaning);
+        let Some(run) = config.cleaner_enable.then(|| cleaning.job.begin()).flatten() else { return };
+        let backoff = Duration::from_millis(config.cleaner_backoff_ms);
+        let seen = (partition.log.manifest(), self.cleaning_policy(topic, partition));
+        let is_same =
+            |(manifest, policy): &(Arc<Manifest>, Policy)| Arc::ptr_eq(manifest, &seen.0) && *policy == seen.1;
+        if seen.0.entries.is_empty() || cleaning.at_rest.lock().as_ref().is_some_and(is_same) {
+            return run.succeed(backoff);
+        }
+
+        let (broker, topic, partition) = (self.clone(), topic.clone(), partition.clone());
+        self.jobs.spawn(&self.jobs.low_priority, async move {
+            let outcome = broker.clean(&topic, &partition, Effort::Routine).await;
+            let has_worked = matches!(outcome, Ok(Some(_)));
+            let is_timed = seen.1.compaction.is_some_and(|_| {
+                seen.0.cleaning.clean_offset < seen.0.end_offset || !seen.0.cleaning.tombstones.is_empty()
+            });
+            *partition.jobs.cleaning.at_rest.lock() = (matches!(outcome, Ok(None)) && !is_timed).then_some(seen);
+            let what = format!("compact {}-{}", topic.name, partition.index);
+            broker.end_job(run, what, if has_worked { Duration::ZERO } else { backoff }, outcome.map(drop));
+            if has_worked {
+                broker.jobs.wake_up.notify_one();
+            }
+        });
+    }
+
+    /// Flushes the topic, exports it if it exports, and removes all that compaction may.
+    /// It carries on if the caller goes away.
+    pub async fn compact_now(self: &Arc<Self>, topic: Arc<Topic>) -> Result<Compacted, Refusal> {
+        if !topic.config.compact {
+            let reason = format!("the topic {} is not compacted; set cleanup.policy=compact first", topic.name);
+            return Err(Refusal::new(ResponseError::PolicyViolation, reason));
+        }
+        let broker = self.clone();
+        joined(self.jobs.low_priority.spawn(async move {
+            match topic.config.export_enable {
+                true => drop(broker.export_now(&topic).await?),
+                false => drop(broker.flush(vec![topic.clone()]).await?),
+            }
+            let mut total = Compacted::default();
+            for partition in topic.online() {
+                let before = partition.log.manifest();
+                let effort = Effort::Full { end_offset: before.end_offset };
+                while let Some(removed) = broker.clean(&topic, partition, effort).await? {
+                    total.records_removed += removed;
+                }
+                total.partitions += 1;
+                total.bytes_before += before.bytes();
+                total.bytes_after += partition.log.manifest().bytes();
+            }
+            Ok(total)
+        }))
+        .await
+    }
+
+    /// One step, if any is due; returns how many records it removed.
+    async fn clean(&self, topic: &Topic, partition: &Partition, effort: Effort) -> Result<Option<u64>, TierError> {
+        let cleaner = |topic: &Topic| Cleaner {
+            log: &partition.log,
+            policy: self.cleaning_policy(topic, partition),
+            stats: &self.counters.cleaning,
+        };
+        if cleaner(topic).plan(effort).await?.is_none() {
+            return Ok(None);
+        }
+        let _turn = self.jobs.cleaning_turn.lock().await;
+        // The wait may have been long, and records must not go under a policy that has been withdrawn.
+        let topic = self.topic_by_id(topic.id).map_err(|_| TierError::Closed)?;
+        let outcome = cleaner(&topic).step(effort).await;
+        match outcome {
+            Ok(Some(removed @ 1..)) => {
+                tracing::info!(topic = topic.name, partition = partition.index, removed, "compacted")
+            }
+            Ok(_) | Err(TierError::Closed) => {}
+            Err(_) => _ = self.counters.cleaning_failures.fetch_add(1, Relaxed),
+        }
+        evict(&topic, partition).await.and(outcome)
+    }
+
+    fn cleaning_policy(&self, topic: &Topic, partition: &Partition) -> Policy {
+        let config = &topic.config;
+        let compaction = config.compact.then(|| Compaction {
+            min_dirty_ratio: config.min_cleanable_dirty_ratio,
+            min_lag_ms: config.min_compaction_lag_ms,
+            max_lag_ms: Some(config.max_compaction_lag_ms).filter(|&ms| ms < i64::MAX),
+            delete_retention_ms: config.delete_retention_ms,
+            map_bytes: self.settings.broker().cleaner_buffer_bytes,
+        });
+        Policy {
+            compaction,
+            segment_bytes: config.segment_bytes,
+            retention_ms: config.retention_ms.filter(|_| config.delete),
+            keep_from: topic.hold(partition).keep_from,
+        }
+    }
+}
