@@ -10,7 +10,9 @@ use super::progress::{Day, Totals, file_key};
 use crate::table::{ParquetFile, RowGroup, Rows, TableError};
 
 const GROUPS_IN_FLIGHT: usize = 2;
+/// Small files are sent many at a time; the end of a larger one first waits for all others.
 const FINISHES_IN_FLIGHT: usize = 8;
+const SMALL_FILE_BYTES: usize = 1 << 20;
 
 /// Dropping it abandons the unfinished files, of which a reader sees nothing.
 pub(super) struct Files<'a> {
@@ -64,7 +66,8 @@ impl<'a> Files<'a> {
                 let rest = file.finish()?;
                 self.written.bytes += rest.len() as u64;
                 self.written.files += 1;
-                self.await_finishes(FINISHES_IN_FLIGHT - 1).await?;
+                let is_small = upload.is_unused && rest.len() <= SMALL_FILE_BYTES;
+                self.await_finishes(if is_small { FINISHES_IN_FLIGHT - 1 } else { 0 }).await?;
                 self.finishing.push_back(tokio::spawn(upload.finish(rest)));
             } else {
                 let bytes = file.take();
@@ -102,7 +105,8 @@ impl From<TableError> for TierError {
 struct Upload {
     bucket: Bucket,
     key: String,
-    may_exist: bool,
+    is_retry: bool,
+    is_unused: bool,
     /// `None` once the file is known to exist.
     object: Option<ObjectWriter>,
 }
@@ -110,11 +114,11 @@ struct Upload {
 impl Upload {
     fn new(files: &Files<'_>, day: Day) -> Self {
         let (bucket, key) = (files.bucket.clone(), file_key(files.name, day, files.step));
-        Self { object: Some(bucket.writer(&key)), may_exist: files.is_retry, bucket, key }
+        Self { object: Some(bucket.writer(&key)), is_retry: files.is_retry, is_unused: true, bucket, key }
     }
 
     async fn write(&mut self, bytes: &[u8]) -> Result<(), TierError> {
-        if std::mem::take(&mut self.may_exist) && self.bucket.exists(&self.key).await? {
+        if std::mem::take(&mut self.is_unused) && self.is_retry && self.bucket.exists(&self.key).await? {
             self.object = None;
         }
         match &mut self.object {

@@ -82,7 +82,12 @@ impl<'a> Cursor<'a> {
 /// How much the next step should read, to write about one file's worth if its records are like the last step's.
 pub(super) fn next_step_bytes(step_bytes: u64, intent: &Intent, outcome: &Outcome, limits: &Limits) -> u64 {
     let source_bytes = intent.sources.iter().map(Source::bytes).sum::<u64>() as f64;
-    let for_size = limits.file_bytes as f64 * source_bytes / outcome.written.bytes.max(1) as f64;
+    let least = limits.file_bytes / MIN_STEP_DIVISOR;
+    // A small step's files are mostly footers, and say nothing about compression.
+    let for_size = match intent.leaves_more || source_bytes >= least as f64 {
+        true => limits.file_bytes as f64 * source_bytes / outcome.written.bytes.max(1) as f64,
+        false => step_bytes as f64,
+    };
     let for_effort = step_bytes as f64 * TOLERATED_READS / outcome.reads;
-    (for_size.min(for_effort) as u64).clamp(limits.file_bytes / MIN_STEP_DIVISOR, limits.file_bytes * MAX_STEP_IN_FILES)
+    (for_size.min(for_effort) as u64).clamp(least, limits.file_bytes * MAX_STEP_IN_FILES)
 }

@@ -78,6 +78,16 @@ async fn files_come_out_near_their_intended_size() {
 }
 
 #[tokio::test]
+async fn a_tiny_run_does_not_split_the_next() {
+    let mut world = World::new(8, Limits { file_bytes: 50_000, ..Limits::DEFAULT });
+    for batches in [1, 100] {
+        world.write(batches, |_| Rig::START_MS).await;
+        world.run().await.unwrap();
+    }
+    assert_eq!(world.files(NAME).len(), 2);
+}
+
+#[tokio::test]
 async fn the_interval_counts_across_restarts_but_not_within_a_backfill() {
     let mut world = World::new(5, TINY);
     let is_due = |world: &World| world.exporter.is_due(NAME, &world.logs(), 1000);
