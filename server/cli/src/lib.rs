@@ -1,7 +1,9 @@
 //! Internal to tierlog: the subcommands that talk to a running server.
 
 mod cluster;
+mod compact;
 mod consume;
+mod export;
 mod flush;
 mod http;
 mod output;
@@ -9,6 +11,7 @@ mod produce;
 mod progress;
 mod retry;
 mod server;
+mod snapshot;
 mod table;
 mod time;
 mod topic;
@@ -24,6 +27,11 @@ pub enum Command {
     Consume(consume::Args),
     /// Upload everything written so far to the bucket
     Flush(flush::Args),
+    /// Remove a compacted topic's superseded records now
+    Compact(compact::Args),
+    /// Run or inspect Parquet exports, or write a topic as a table
+    #[command(subcommand)]
+    Export(export::Command),
 }
 
 /// Runs a subcommand. The error is one line that is safe to print on a terminal.
@@ -33,6 +41,8 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::Produce(args) => produce::run(args).await,
         Command::Consume(args) => consume::run(args).await,
         Command::Flush(args) => flush::run(args).await,
+        Command::Compact(args) => compact::run(args).await,
+        Command::Export(command) => export::run(command).await,
     };
     match result {
         Err(error) if !error.is::<output::ClosedPipe>() => {

@@ -39,12 +39,7 @@ impl Fetched {
         let mut aborting_producers = HashSet::new();
         let mut offset = self.offsets.start;
         for batch in batches(&self.batches).take_while(|batch| !matches!(batch, Err(BatchError::Truncated))) {
-            let damaged = move |error| {
-                anyhow!(
-                    "partition {} is damaged at offset {offset}: {error}; skip past it with --partition and --from",
-                    self.partition
-                )
-            };
+            let damaged = move |error| anyhow!("partition {} is damaged at offset {offset}: {error}", self.partition);
             if offset >= self.offsets.end {
                 break;
             }

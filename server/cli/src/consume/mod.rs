@@ -2,9 +2,9 @@
 //!
 //! The calling task fetches while another thread checks, decodes and prints what was fetched before.
 
-mod decode;
-mod fetcher;
-mod position;
+pub mod decode;
+pub mod fetcher;
+pub mod position;
 mod printer;
 
 use std::io::IsTerminal;

@@ -40,6 +40,8 @@ impl Printer {
                 }
                 if self.remaining == 0 || written.is_err() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             });
+            let decoded =
+                decoded.map_err(|damage| anyhow::anyhow!("{damage}; skip past it with --partition and --from"));
             written.and_then(|()| self.write(&mut out)).and(decoded)?;
             self.progress.inc(covered);
             if Some(self.progress.position()) >= self.progress.length() {

@@ -1,0 +1,40 @@
+//! `tierlog compact`.
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use crate::output::{self, count, size};
+use crate::progress::Progress;
+use crate::server::Server;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    topic: String,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    server: Server,
+}
+
+#[derive(Deserialize)]
+struct Compacted {
+    partitions: u64,
+    bytes_before: u64,
+    bytes_after: u64,
+    records_removed: u64,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let path = crate::http::topic_path(&args.topic)? + "/compact";
+    let http = args.server.http().await?;
+    let answer = {
+        let _progress = Progress::spinner("Compacting", false);
+        http.post(&path).await?
+    };
+    let Compacted { partitions, bytes_before, bytes_after, records_removed } = Compacted::deserialize(&answer)?;
+    let (partitions, removed) = (count(partitions, "partition"), count(records_removed, "record"));
+    let (topic, before, after) = (&args.topic, size(bytes_before), size(bytes_after));
+    let sentence = format!("Compacted topic {topic} from {before} to {after} ({partitions}, {removed} removed).");
+    output::report(args.json, &answer, sentence)
+}

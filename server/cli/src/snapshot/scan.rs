@@ -1,0 +1,207 @@
+//! Reads a topic for a snapshot, while writes, compaction and retention go on.
+//!
+//! A pass reads a partition from its start to its end. If compaction cannot have removed anything, that is exact.
+//! Otherwise a record may have gone before it was reached, in two ways:
+//!
+//! - A value, superseded from beyond the end. So a pass reads on to the new end until a stretch is undisturbed, or
+//!   reaches past the bucket, since only what is in the bucket supersedes.
+//! - A tombstone, whose value had been read already. So a disturbed first pass is followed by a second, and a key whose
+//!   last record only the first pass saw is dead: a value never outlives its tombstone.
+//!
+//! A tombstone that the second pass misses too was written after the snapshot began. Every key therefore appears as it
+//! stood at some moment during the command.
+
+use std::ops::ControlFlow;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use indicatif::ProgressBar;
+use serde::Deserialize;
+use tokio::sync::mpsc;
+
+use super::Args;
+use super::entry::Entry;
+use super::sorter::Sorter;
+use crate::cluster::END;
+use crate::consume::decode::Fetched;
+use crate::consume::fetcher::{Cursor, Fetcher};
+use crate::http::{Http, topic_path};
+use crate::progress::Progress;
+use crate::time;
+
+const SORTER_BYTES: u32 = 64 << 20;
+const MAX_STRETCHES: usize = 100;
+
+#[derive(Deserialize)]
+struct Report {
+    id: String,
+    partitions: Vec<PartitionReport>,
+}
+
+#[derive(Deserialize)]
+struct PartitionReport {
+    /// Absent for a partition that is offline.
+    #[serde(flatten)]
+    state: Option<State>,
+    error: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+struct State {
+    start_offset: i64,
+    tiered_end_offset: i64,
+    tiered_bytes: u64,
+    compacted_timestamp: Option<i64>,
+    clean_rounds: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct PartitionScan {
+    /// What retention has removed by the end of the scan does not count, since its successors may have gone unread.
+    pub start: i64,
+    /// Where the current pass has got to.
+    pub end: i64,
+    pub keyless: u64,
+    pass: u8,
+    was_disturbed: bool,
+    is_done: bool,
+}
+
+impl PartitionScan {
+    /// Decides what follows a stretch that was read up to `end`.
+    fn after_stretch(&mut self, end: i64, before: State, after: State) {
+        // `clean_rounds` trails the removals and is reset by a restart, so any change in the bucket counts.
+        let is_disturbed = after.compacted_timestamp.is_some() && after != before;
+        (self.start, self.end) = (after.start_offset, end);
+        self.was_disturbed |= is_disturbed;
+        if is_disturbed && after.tiered_end_offset > end {
+            return;
+        }
+        if self.was_disturbed && self.pass == 0 {
+            *self = Self { pass: 1, ..Self::default() };
+        } else {
+            self.is_done = true;
+        }
+    }
+}
+
+pub struct Scan {
+    pub partitions: Vec<PartitionScan>,
+    sorter: Sorter,
+}
+
+impl Scan {
+    /// Visits the last entry of each live key, in order of partition and key.
+    pub fn live_entries(self, mut visit: impl FnMut(Entry) -> Result<()>) -> Result<()> {
+        self.sorter.winners(|entry| {
+            let partition = &self.partitions[entry.partition() as usize];
+            let is_live =
+                entry.value().is_some() && entry.pass() == partition.pass && entry.offset() >= partition.start;
+            if is_live { visit(entry) } else { Ok(()) }
+        })
+    }
+
+    fn absorb(&mut self, mut fetches: mpsc::Receiver<Fetched>, at: Option<i64>, progress: &ProgressBar) -> Result<()> {
+        let (timestamps, mut scratch) = (i64::MIN..at.map_or(i64::MAX, |at| at + 1), Vec::new());
+        while let Some(fetched) = fetches.blocking_recv() {
+            let (number, covered, mut pushed) = (fetched.partition, fetched.backlog_covered, Ok(()));
+            let partition = &mut self.partitions[number as usize];
+            fetched.records(&timestamps, &mut scratch, |record| {
+                match record.key {
+                    Some(key) => pushed = self.sorter.push(number, partition.pass, key, &record),
+                    None => partition.keyless += 1,
+                }
+                if pushed.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            })?;
+            pushed?;
+            progress.inc(covered);
+        }
+        Ok(())
+    }
+}
+
+pub async fn scan(args: &Args) -> Result<Scan> {
+    let mut topic = args.server.kafka().await?.topic(&args.topic).await?;
+    let http = args.server.http().await?;
+    let (id, mut states) = look_up(&http, args).await?;
+    let partitions = states.iter().map(|_| PartitionScan::default()).collect();
+    let mut scan = Scan { partitions, sorter: Sorter::new(SORTER_BYTES) };
+
+    for _ in 0..MAX_STRETCHES {
+        let open: Vec<_> = (0..).zip(&scan.partitions).filter(|(_, it)| !it.is_done).map(|it| it.0).collect();
+        if open.is_empty() {
+            return Ok(scan);
+        }
+        let mut cluster = args.server.kafka().await?;
+        let ends = cluster.offsets(&mut topic, &open, END).await?;
+        let cursor = |(&partition, &stop): (&i32, &i64)| {
+            let first = scan.partitions[partition as usize].end.max(states[partition as usize].start_offset);
+            Cursor { partition, first, next: first, stop, backlog_end: stop }
+        };
+        let cursors: Vec<_> = open.iter().zip(&ends).map(cursor).collect();
+        let progress = Progress::offsets("Reading", cursors.iter().map(Cursor::backlog).sum(), args.quiet);
+        let ((sender, receiver), at, bar) = (mpsc::channel(1), args.at, progress.clone());
+        let absorbing = tokio::task::spawn_blocking(move || scan.absorb(receiver, at, &bar).map(|()| scan));
+        let fetched = Fetcher::new(cluster, topic.clone(), cursors, None, progress.clone()).run(sender).await;
+        scan = absorbing.await??;
+        fetched?;
+
+        let (current_id, current) = look_up(&http, args).await?;
+        ensure!(current_id == id, "topic {} was deleted", args.topic);
+        for (number, end) in open.into_iter().map(|number| number as usize).zip(ends) {
+            let after = *current.get(number).context("the server left a partition out")?;
+            scan.partitions[number].after_stretch(end, states[number], after);
+            states[number] = after;
+        }
+    }
+    bail!("compaction of topic {} keeps overtaking the snapshot; raise its min.compaction.lag.ms", args.topic)
+}
+
+/// The topic's id and the state of its partitions, provided that they can answer for `--at`.
+async fn look_up(http: &Http, args: &Args) -> Result<(String, Vec<State>)> {
+    let Report { id, partitions } = http.get(&topic_path(&args.topic)?).await?;
+    let state = |(number, PartitionReport { state, error })| {
+        state.ok_or_else(|| anyhow!("partition {number} is offline: {}", error.unwrap_or_default()))
+    };
+    let states: Vec<_> = partitions.into_iter().enumerate().map(state).collect::<Result<_>>()?;
+    let earliest = states.iter().filter_map(|state| state.compacted_timestamp).max();
+    if let Some((at, earliest)) = args.at.zip(earliest).filter(|(at, earliest)| at < earliest) {
+        let (at, text) = (time::format(at), time::format(earliest));
+        let cure = match time::parse_date_time(&text) {
+            Some(_) => format!("the earliest time that works is {text}"),
+            None => format!("one that replaced them has the timestamp {earliest}, so leave out --at"),
+        };
+        bail!("compaction has removed records that a snapshot of topic {} at {at} may need; {cure}", args.topic);
+    }
+    Ok((id, states))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn state(tiered_end_offset: i64, clean_rounds: u64) -> State {
+        State { start_offset: 0, tiered_end_offset, tiered_bytes: 9, compacted_timestamp: Some(1), clean_rounds }
+    }
+
+    #[test]
+    fn a_disturbed_pass_reads_on_and_is_repeated_once() {
+        let mut scan = PartitionScan::default();
+        let mut after = |end, before, after| {
+            scan.after_stretch(end, before, after);
+            (scan.pass, scan.end, scan.is_done)
+        };
+        assert_eq!(after(10, state(10, 0), state(20, 1)), (0, 10, false));
+        assert_eq!(after(20, state(20, 1), state(20, 1)), (1, 0, false));
+        assert_eq!(after(30, state(30, 1), state(40, 2)), (1, 30, false));
+        assert_eq!(after(40, state(40, 2), state(40, 3)), (1, 40, true));
+    }
+
+    #[test]
+    fn a_change_in_the_bucket_disturbs_only_a_partition_that_has_been_compacted() {
+        for compacted_timestamp in [None, Some(1)] {
+            let (mut scan, before) = (PartitionScan::default(), State { compacted_timestamp, ..state(20, 0) });
+            scan.after_stretch(10, before, State { tiered_bytes: 5, ..before });
+            assert_eq!(scan.is_done, compacted_timestamp.is_none());
+        }
+    }
+}
