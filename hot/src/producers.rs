@@ -14,11 +14,13 @@ const MAX_PRODUCERS: usize = 100_000;
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Producers(BTreeMap<i64, Producer>);
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Producer {
     epoch: i16,
     /// By the server's clock, so that a producer of old events is not forgotten at once.
     last_append_ms: i64,
+    /// What must come next while `batches` is empty.
+    first_sequence: i32,
     batches: VecDeque<Written>,
 }
 
@@ -52,7 +54,10 @@ impl Producers {
             {
                 return Ok(Some(*same));
             }
-            expected = producer.batches.back().map_or(0, |last| last.last_sequence.wrapping_add(1) & i32::MAX);
+            expected = producer
+                .batches
+                .back()
+                .map_or(producer.first_sequence, |last| last.last_sequence.wrapping_add(1) & i32::MAX);
         }
         if batch.base_sequence != expected {
             return Err(SequenceError::OutOfOrder { sent: batch.base_sequence, expected });
@@ -60,14 +65,22 @@ impl Producers {
         Ok(None)
     }
 
-    pub(crate) fn record(&mut self, batch: &Header, now_ms: i64) {
-        if batch.producer_id < 0 {
-            return;
-        }
+    /// An unknown producer may start at any sequence, but from here on only at this batch's.
+    pub(crate) fn meet(&mut self, batch: &Header, now_ms: i64) {
+        self.entry(batch, now_ms);
+    }
+
+    fn entry(&mut self, batch: &Header, now_ms: i64) -> Option<&mut Producer> {
         if self.0.len() >= MAX_PRODUCERS {
             self.forget_idler_half();
         }
-        let producer = self.0.entry(batch.producer_id).or_default();
+        let (epoch, first_sequence) = (batch.producer_epoch, batch.base_sequence);
+        let unknown = Producer { epoch, last_append_ms: now_ms, first_sequence, batches: VecDeque::new() };
+        (batch.producer_id >= 0).then(|| self.0.entry(batch.producer_id).or_insert(unknown))
+    }
+
+    pub(crate) fn record(&mut self, batch: &Header, now_ms: i64) {
+        let Some(producer) = self.entry(batch, now_ms) else { return };
         if producer.epoch != batch.producer_epoch {
             producer.batches.clear();
         } else if producer.batches.len() >= REMEMBERED_BATCHES {

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from kafka import codec
 
+from harness import HOST
 from harness.batches import CODECS, batch, encode_records, varint
 from harness.codec import schema, unsigned_varint
 from harness.connection import encode, frame, header
@@ -250,3 +251,21 @@ def test_a_clients_text_cannot_forge_log_lines(new_server):
     assert server.raw.metadata(forged.decode(), create=True)["error_code"] != 0
     server.stop()
     assert "\nFORGED" not in server.logs() and "\x1b" not in server.logs()
+
+
+def test_a_partition_that_a_fetch_repeats_is_answered_once(server):
+    topic = server.raw.create_topic()
+    request = fetch_request(topic, {0: 0}, max_wait_ms=10)
+    request["topics"][0]["partitions"] *= 5000
+    assert len(server.raw.call("Fetch", 12, **request)["responses"][0]["partitions"]) == 1
+
+
+def test_stalled_large_requests_do_not_hold_up_an_honest_one(server):
+    topic = server.raw.create_topic({"max.message.bytes": 8 * MIB})
+    with contextlib.ExitStack() as liars:
+        for _ in range(6):
+            liar = liars.enter_context(socket.create_connection((HOST, server.port)))
+            liar.sendall(struct.pack(">i", 100 * MIB) + bytes(3 * MIB))
+        reply = server.raw.produce(topic, batch([Event(b"k", bytes(5 * MIB), 1)]))
+        assert reply["error_code"] == 0
+        assert server.metric("tierlog_connections") == 7

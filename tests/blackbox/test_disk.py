@@ -203,3 +203,31 @@ def test_recovery_rescans_only_what_was_not_known_to_be_synced(server):
     server.restart(kill=True)
     assert server.raw.offset(topic, -1) == 24 * 64 + len(EVENTS)
     assert psutil.Process(server.pid).io_counters().read_chars < 4 << 20
+
+
+def test_an_offline_topic_can_be_deleted_and_created_again(server):
+    topic = server.raw.create_topic(UNTIERED)
+    server.raw.append(topic, EVENTS)
+    first = server.segment_files(topic)[0]
+    server.stop()
+    first.unlink()
+    server.start()
+    assert first.name in server.partition(topic)["error"]
+    server.raw.delete_topic(topic)
+    server.raw.create_topic(name=topic)
+    assert server.raw.append(topic, EVENTS[:10]) == server.raw.read(topic)
+
+
+def test_damaged_committed_offsets_fail_their_groups_and_nothing_else(server):
+    topic = server.raw.create_topic()
+    server.raw.append(topic, EVENTS)
+    topics = [{"name": topic, "partitions": [{"committed_offset": 7}]}]
+    server.raw.call("OffsetCommit", 8, group_id="readers", topics=topics)
+    server.stop()
+    logs = server.data_dirs[0].glob("__consumer_offsets-*/*.log")
+    (damaged,) = (path for path in logs if path.stat().st_size)
+    damaged.write_bytes(flipped(damaged.read_bytes(), 70))
+    server.start()
+    assert server.raw.call("OffsetFetch", 7, group_id="readers", topics=None)["error_code"] == 15
+    assert server.metric("tierlog_offline_partitions") == 1
+    assert server.raw.read(topic) == EVENTS

@@ -16,6 +16,7 @@ from harness.events import events
 from harness.minio import ACCESS_KEY, SECRET_KEY
 from harness.ports import free_port
 from harness.raw import RawClient, fetch_request
+from harness.server import HttpError
 from harness.wait import wait_until
 
 from .logs import segment_keys
@@ -221,3 +222,16 @@ def test_the_line_that_infra_minio_prints_starts_a_server(new_server, minio, tmp
             script.terminate()
     assert script.returncode == 0
     assert list(tmp_path.glob("a folder/data/topic-*-0"))
+
+
+def test_a_stopping_server_is_not_ready(proxied, proxy):
+    server = proxied()
+    server.raw.append(server.raw.create_topic(), EVENTS)
+    upload = proxy.hold("PUT", r"\.log$")
+    stopping = threading.Thread(target=server.stop)
+    stopping.start()
+    wait_until(lambda: upload.hits, "the last upload")
+    with pytest.raises(HttpError, match="503"):
+        server.get("/ready")
+    upload.lift()
+    stopping.join()

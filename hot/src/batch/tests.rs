@@ -58,6 +58,18 @@ fn snappy_in_java_framing_is_read() {
 }
 
 #[test]
+fn compressed_payloads_must_be_whole_and_alone() {
+    for codec in Codec::ALL {
+        let sent = sample(codec);
+        let (header, payload) = (Header::parse(&sent).unwrap(), &sent[HEADER_LEN..]);
+        let cut = (1..=8).map(|missing| payload[..payload.len() - missing].to_vec());
+        for payload in cut.chain([[payload, b"stray"].concat()]) {
+            assert!(validate(&assemble(header, &payload), &Policy::default()).is_err(), "{codec:?}");
+        }
+    }
+}
+
+#[test]
 fn a_bomb_stops_at_the_limit() {
     for codec in &Codec::ALL[1..] {
         let mut builder = BatchBuilder::new(*codec);

@@ -139,6 +139,7 @@ impl Log {
             return Ok(Appended { base_offset, end_offset: base_offset + count, max_timestamp, is_duplicate: true });
         }
 
+        self.expect(batch, now_ms);
         let extent = self.active.extent();
         let overflows_index = extent.end_offset + count - extent.base_offset > i32::MAX.into();
         let is_old = now_ms - extent.first_append_ms >= config.segment_ms;
@@ -157,6 +158,11 @@ impl Log {
         self.bytes += size as u64;
         let (base_offset, end_offset) = (header.base_offset, header.end_offset());
         Ok(Appended { base_offset, end_offset, max_timestamp: header.max_timestamp, is_duplicate: false })
+    }
+
+    /// Keeps a new producer's later batches from overtaking this one, should it have to be sent again.
+    pub fn expect(&mut self, batch: &Accepted, now_ms: i64) {
+        self.state.producers.meet(&batch.header, now_ms);
     }
 
     fn cut_partial_write(&mut self) -> Result<(), LogError> {

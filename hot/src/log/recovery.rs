@@ -1,8 +1,8 @@
 //! Opens a log after a clean stop or a crash.
 //!
 //! A segment's summary vouches for a synced prefix; only what follows is scanned. Bad bytes there are a torn tail and
-//! are cut. Bad bytes where a summary vouches for them, or where a later segment has a summary, are damage: the log
-//! refuses to open, unless the caller can do without those offsets. Cut bytes that might hold whole batches are kept
+//! are cut. Bad bytes that no torn write can leave, that a summary vouches for, or that a later summary follows, are
+//! damage: the log refuses to open, unless the caller can do without those offsets. Cut bytes that might hold whole batches are kept
 //! in a `.cut` file. Whatever is scanned is synced before the log is returned.
 
 use std::collections::{BTreeSet, VecDeque};
@@ -10,13 +10,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Log, LogConfig, LogState};
-use crate::batch::BatchError;
+use crate::batch::{BatchError, HEADER_LEN, Header};
 use crate::disk::{self, Disk, DiskFile, TEMPORARY_SUFFIX};
 use crate::format::{self, MAX_DOCUMENT_BYTES};
 use crate::segment::{self, Digest, Indexes, LOG, OFFSET_INDEX, SUMMARY, Summary, TIME_INDEX};
 use crate::{AtPath, Extent, LogError, Region, Segment};
 
 const COPY_BYTES: u64 = 1 << 20;
+const MIN_TORN_ZEROS: usize = 32;
 
 impl Log {
     /// Recovers the log in `dir`. Offsets below `dispensable_below` are deleted or held elsewhere.
@@ -99,8 +100,7 @@ impl Recovery<'_> {
             };
         }
         for &base in companions.difference(&logs) {
-            let was_evicted = base < self.dispensable_below || logs.first().is_some_and(|&first| base < first);
-            if self.summarised.remove(&base) && !was_evicted {
+            if self.summarised.remove(&base) && base >= self.dispensable_below {
                 return Err(LogError::damaged(self.path(base, LOG), "it is missing, although its summary is there"));
             }
             self.handle(Extent::empty(base), None).remove_files()?;
@@ -133,6 +133,9 @@ impl Recovery<'_> {
             return Err(segment::damaged_at(&whole.path, progress.extent.bytes, reason));
         }
         if let Some(flaw) = flaw {
+            if is_decay(&whole, progress.extent.bytes)? {
+                return Err(segment::damaged_at(&whole.path, progress.extent.bytes, flaw));
+            }
             self.cut(&whole, progress.extent.bytes, &flaw)?;
         }
 
@@ -239,6 +242,20 @@ impl Progress {
     fn start(base_offset: i64, state: LogState) -> Self {
         Self { extent: Extent::empty(base_offset), indexes: Indexes::default(), state }
     }
+}
+
+/// Whether the bad batch at `position` was written whole and has changed since. A torn write leaves the file short or
+/// a stretch of it zeroed; it does not leave a batch without such a stretch in front of its sound successor.
+fn is_decay(whole: &Region, position: u64) -> Result<bool, LogError> {
+    let part =
+        |start: u64, len: usize| Region { range: start..whole.range.end.min(start + len as u64), ..whole.clone() };
+    let Ok(bad) = Header::parse(&part(position, HEADER_LEN).read()?) else { return Ok(false) };
+    let mut rest =
+        Region { range: whole.range.end.min(position + bad.len as u64)..whole.range.end, ..whole.clone() }.scan();
+    if !matches!(rest.try_next().at(&whole.path)?, Some(Ok(next)) if next.header.base_offset == bad.end_offset()) {
+        return Ok(false);
+    }
+    Ok(part(position, bad.len).read()?.split(|&byte| byte != 0).all(|zeros| zeros.len() < MIN_TORN_ZEROS))
 }
 
 fn copy_from(source: &Region, position: u64, target: &dyn DiskFile, target_path: &Path) -> Result<(), LogError> {

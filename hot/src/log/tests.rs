@@ -160,10 +160,36 @@ fn damage_is_named_and_dropped_only_where_the_records_are_dispensable() {
 }
 
 #[test]
-fn a_missing_last_segment_is_not_taken_for_a_shorter_log() {
-    let mut fixture = Fixture::filled();
-    fixture.disk.remove_file(fixture.log.active().path()).unwrap();
-    assert!(fixture.reopen(0).unwrap_err().to_string().contains("missing"));
+fn a_missing_segment_is_not_taken_for_a_shorter_log() {
+    for segment in 0..Fixture::filled().log.segments().count() {
+        let mut fixture = Fixture::filled();
+        fixture.disk.remove_file(&fixture.file(segment, "log")).unwrap();
+        assert!(fixture.reopen(0).unwrap_err().to_string().contains("missing"));
+    }
+}
+
+#[test]
+fn a_flipped_bit_before_sound_batches_is_not_taken_for_a_torn_tail() {
+    let mut fixture = Fixture::new(0);
+    (0..3).for_each(|_| fixture.append().map(drop).unwrap());
+    flush(&mut fixture.log, false);
+    fixture.disk.tamper(&fixture.file(0, "log"), |bytes| bytes[65] ^= 1);
+    assert!(fixture.reopen(0).unwrap_err().to_string().contains("at byte 0"));
+}
+
+#[test]
+fn a_new_producers_second_batch_cannot_overtake_its_failed_first() {
+    let mut fixture = Fixture::new(0);
+    let [first, second] = [0, 1].map(|sequence| {
+        let mut builder = builder_of(&[OwnedRecord::random(&mut fixture.rng, 0, 0)], Codec::None);
+        builder.set_producer(1, 0, sequence);
+        accept(builder)
+    });
+    fixture.disk.set_full(true);
+    fixture.log.append(&first, &CONFIG, 0).unwrap_err();
+    fixture.disk.set_full(false);
+    assert!(matches!(fixture.log.append(&second, &CONFIG, 0), Err(AppendError::Sequence(_))));
+    assert_eq!([first, second].map(|batch| fixture.log.append(&batch, &CONFIG, 0).unwrap().base_offset), [0, 1]);
 }
 
 #[test]

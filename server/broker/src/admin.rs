@@ -145,6 +145,12 @@ impl Broker {
             change.commit(Command::DeleteTopic { name: topic.name.clone(), at_ms: broker.now_ms() })?;
             broker.topics.write().remove(&topic);
             topic.online().for_each(|partition| discard(&topic.name, partition));
+            for (_, index) in topic.partitions.iter().zip(0..).filter(|(partition, _)| partition.is_err()) {
+                let paths = broker.data_dirs.iter().map(|dir| (dir, dir.partition_path(&topic.name, index)));
+                paths
+                    .filter(|(dir, path)| dir.belongs_to(path, id))
+                    .for_each(|(dir, path)| dir.remove_partition(&path));
+            }
             tracing::info!(topic = topic.name, "deleted a topic");
             Ok(topic.name.clone())
         });

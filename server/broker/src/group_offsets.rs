@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tierlog_coordinator::{Committed, OffsetKey, Offsets, partition_of_group};
 use tierlog_hot::batch::{self, BatchBuilder, Codec, Policy};
 use tierlog_settings::{Overrides, TopicConfig};
-use tierlog_tier::ReadRequest;
+use tierlog_tier::{ReadRequest, TierError};
 use tierlog_wire::ResponseError;
 use tokio::sync::Mutex;
 
@@ -78,7 +78,7 @@ impl Broker {
         let shard = partition_of_group(group, PARTITIONS);
         // "Nothing committed" would send the group back to its reset position.
         if let Ok(topic) = self.topic(OFFSETS_TOPIC) {
-            topic.partition(shard as i32)?;
+            topic.partition(shard as i32)?.log.check_usable()?;
         }
         let state = self.group_offsets.0[shard].lock().await;
         Ok(state.of_group(group).map(|(key, committed)| (key.clone(), committed.clone())).collect())
@@ -107,12 +107,22 @@ impl Broker {
             .await
     }
 
-    pub(crate) async fn load_group_offsets(&self) -> Result<(), Refusal> {
-        let Ok(topic) = self.topic(OFFSETS_TOPIC) else { return Ok(()) };
+    /// A partition that cannot be read goes offline, and with it the groups that it holds.
+    pub(crate) async fn load_group_offsets(&self) {
+        let Ok(topic) = self.topic(OFFSETS_TOPIC) else { return };
         for partition in topic.online() {
-            *self.group_offsets.0[partition.index as usize].lock().await = load(partition).await?;
+            match load(partition).await {
+                Ok(offsets) => *self.group_offsets.0[partition.index as usize].lock().await = offsets,
+                Err(reason) => {
+                    tracing::error!(topic = OFFSETS_TOPIC, partition = partition.index, %reason, "a partition is offline");
+                    partition.log.fail(TierError::Refused(reason.message));
+                }
+            }
         }
-        self.expire_group_offsets().await
+        // Before any request, so that a new topic cannot inherit the offsets of one whose deletion was interrupted.
+        if let Err(error) = self.expire_group_offsets().await {
+            tracing::warn!(%error, "cannot expire committed offsets");
+        }
     }
 
     /// Appends the updates in as few batches as fit, and applies each batch once it is in the log.

@@ -69,7 +69,7 @@ impl Broker {
         let broker = blocking(move || Self::open(settings, environment)).await?;
         broker.meet_bucket().await?;
         broker.recover_topics().await?;
-        broker.load_group_offsets().await?;
+        broker.load_group_offsets().await;
         broker.start_jobs();
         Ok(broker)
     }

@@ -109,7 +109,9 @@ impl Partition {
     /// Notifies `fetch` of every change for as long as it lives.
     pub(crate) fn park(&self, fetch: &Arc<Notify>) {
         let mut parked = self.parked_fetches.lock();
-        parked.retain(|other| other.strong_count() > 0);
+        if parked.len() == parked.capacity() {
+            parked.retain(|other| other.strong_count() > 0);
+        }
         parked.push(Arc::downgrade(fetch));
     }
 

@@ -126,6 +126,7 @@ impl Broker {
         let mut hot = partition.log.hot();
         partition.log.check_usable()?;
         if hot.is_backlogged() {
+            hot.expect(batch, self.now_ms());
             return Ok(None);
         }
         let appended = hot.append(batch, &log_config(config), self.now_ms()).inspect_err(|error| {

@@ -40,9 +40,10 @@ impl CommandLog {
         let mut rest = &bytes[..];
         let mut state: Metadata = format::decode(take_document(&mut rest)).map_err(|error| error.at(&path))?;
         while !rest.is_empty() {
-            match format::decode(take_document(&mut rest)) {
+            let document = take_document(&mut rest);
+            match format::decode(document) {
                 Ok(command) => state.apply(command),
-                Err(FormatError::Damaged(_)) if rest.is_empty() => {
+                Err(FormatError::Damaged(_)) if rest.is_empty() && is_torn(document) => {
                     tracing::warn!(file = %path.display(), "cutting a torn tail");
                 }
                 Err(error) => return Err(error.at(&path)),
@@ -70,6 +71,11 @@ impl CommandLog {
         Arc::make_mut(&mut self.state).apply(command);
         Ok(())
     }
+}
+
+/// An interrupted write leaves a document short, or partly zeroed.
+fn is_torn(document: &[u8]) -> bool {
+    document.contains(&0) || document.iter().filter(|&&byte| byte == b'\n').count() < 2
 }
 
 /// A document is two lines.
@@ -104,12 +110,11 @@ mod tests {
     }
 
     #[test]
-    fn damage_before_the_last_command_is_refused() {
-        let (disk, dir, _) = log_of_three();
-        disk.tamper(&dir.join(FILE_NAME), |bytes| {
-            let in_second_command = bytes.len() - 100;
-            bytes[in_second_command] ^= 1;
-        });
-        assert!(matches!(CommandLog::open(disk, dir), Err(LogError::Damaged { .. })));
+    fn damage_is_not_taken_for_a_torn_tail() {
+        for distance_from_end in [5, 100] {
+            let (disk, dir, _) = log_of_three();
+            disk.tamper(&dir.join(FILE_NAME), |bytes| *bytes.iter_mut().nth_back(distance_from_end).unwrap() ^= 1);
+            assert!(matches!(CommandLog::open(disk, dir), Err(LogError::Damaged { .. })));
+        }
     }
 }

@@ -13,9 +13,9 @@ pub struct Metadata {
     pub version: u64,
     /// Raised when the service is rebuilt from its bucket.
     pub generation: u32,
-    /// A random id for each start since the last that reached the bucket, by start number. They tell this disk's
-    /// past from that of a copy which went its own way.
-    starts: BTreeMap<u64, Uuid>,
+    /// Each start since the last that reached the bucket, by number. They tell this disk's past from that of a
+    /// copy which went its own way.
+    starts: BTreeMap<u64, Start>,
     /// The bucket that this service has been published to.
     pub bucket_url: Option<String>,
     pub topics: BTreeMap<String, TopicMeta>,
@@ -25,6 +25,13 @@ pub struct Metadata {
     pub node_configs: BTreeMap<i32, Overrides>,
     /// The first producer id that has never been reserved.
     pub next_producer_id: i64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+struct Start {
+    id: Uuid,
+    /// The version that this start created.
+    version: u64,
 }
 
 impl Document for Metadata {
@@ -111,15 +118,18 @@ impl Metadata {
 
     /// Whether `earlier` is a state that this one passed through.
     pub fn descends_from(&self, earlier: &Self) -> bool {
-        let same_start = |(number, id)| self.starts.get(number) == Some(id);
-        earlier.version <= self.version && earlier.starts.last_key_value().is_some_and(same_start)
+        earlier.starts.last_key_value().is_some_and(|(&number, start)| {
+            let next_start = self.starts.get(&number.saturating_add(1));
+            let reached = next_start.map_or(self.version, |next| next.version - 1);
+            self.starts.get(&number) == Some(start) && earlier.version <= reached
+        })
     }
 
     pub fn apply(&mut self, command: Command) {
         self.version += 1;
         match command {
             Command::Start { id } => {
-                self.starts.insert(self.start_number() + 1, id);
+                self.starts.insert(self.start_number() + 1, Start { id, version: self.version });
                 for partition in self.topics.values_mut().flat_map(|topic| &mut topic.partitions) {
                     partition.leader_epoch = partition.leader_epoch.saturating_add(1);
                 }
@@ -165,11 +175,13 @@ mod tests {
     #[test]
     fn an_old_copy_never_catches_up_by_restarting() {
         let mut copy = restarted(Metadata::new("c".into()));
-        let in_bucket = restarted(copy.clone());
-        assert!(restarted(restarted(in_bucket.clone())).descends_from(&in_bucket));
+        let mut changed = copy.clone();
+        changed.apply(Command::ReserveProducerIds { count: 1 });
+        let newer = [restarted(copy.clone()), changed];
+        assert!(newer.iter().all(|in_bucket| restarted(restarted(in_bucket.clone())).descends_from(in_bucket)));
         for _ in 0..5 {
             copy = restarted(copy);
-            assert!(!copy.descends_from(&in_bucket));
+            assert!(!newer.iter().any(|in_bucket| copy.descends_from(in_bucket)));
         }
     }
 }

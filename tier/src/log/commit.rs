@@ -64,22 +64,25 @@ impl TieredLog {
 
     /// Refuses a manifest that cannot be the continuation of what this disk knows.
     fn adopt(&self, found: Arc<Manifest>) -> Result<Arc<Manifest>, TierError> {
-        let (local_start, local_end) = {
+        let (folder, end) = (self.folder.as_str(), found.end_offset);
+        let (local_start, local_end, local_epoch) = {
             let hot = self.hot();
-            (hot.start_offset(), hot.end_offset())
+            (hot.start_offset(), hot.end_offset(), hot.epochs().epoch_at(end - 1))
         };
         let evicted = if local_start > self.start_offset() { local_start } else { 0 };
-        let (folder, end, known_end) =
-            (self.folder.as_str(), found.end_offset, self.manifest().end_offset.max(evicted));
+        let known_end = self.manifest().end_offset.max(evicted);
         if end < known_end {
             return Err(TierError::Refused(format!(
-                "{folder} in the bucket ends at offset {end}, but was uploaded up to {known_end}; put its objects back"
+                "offsets {end} to {known_end} of {folder} are neither on disk nor in the bucket; put its objects back, \
+                 or its segments"
             )));
         }
-        if end > local_end {
-            return Err(TierError::Refused(format!(
-                "{folder} in the bucket ends at offset {end}, but on disk at {local_end}: the disk is an older copy"
-            )));
+        // An older copy that has been written to since has reused offsets, under a later leader epoch.
+        let has_diverged = end > found.start_offset && local_epoch.zip(found.last_epoch).is_some_and(|(a, b)| a != b);
+        if end > local_end || has_diverged {
+            return Err(self.fail(TierError::Refused(format!(
+                "{folder} in the bucket has records up to offset {end} that this disk never had: the disk is an older copy"
+            ))));
         }
         Ok(found)
     }

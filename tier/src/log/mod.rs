@@ -120,9 +120,10 @@ impl TieredLog {
         config: &LogConfig,
     ) -> Result<Arc<Self>, LogError> {
         let mut saved = match format::load::<SavedState>(&*tier.disk, &dir.join(STATE_FILE)) {
-            Err(error @ LogError::Damaged { .. }) => {
-                tracing::warn!(%error, "reading the manifest from the bucket instead");
-                SavedState { is_unsettled: true, ..SavedState::default() }
+            // Going on without the start offset could bring deleted records back.
+            Err(LogError::Damaged { path, reason }) => {
+                let cure = "remove it to go by the bucket's manifest, which may not know of recent deletions";
+                return Err(LogError::damaged(path, format!("{reason}; {cure}")));
             }
             loaded => loaded?.unwrap_or_default(),
         };
@@ -189,7 +190,12 @@ impl TieredLog {
         self.manifest.lock().clone()
     }
 
-    /// Fails once the log is closed, or a sync has failed.
+    /// Takes the log out of service until the next start, and returns the first such reason.
+    pub fn fail(&self, reason: TierError) -> TierError {
+        self.failure.get_or_init(|| reason).clone()
+    }
+
+    /// Fails once the log is closed or out of service.
     pub fn check_usable(&self) -> Result<(), TierError> {
         match self.failure.get() {
             _ if self.is_closed.load(SeqCst) => Err(TierError::Closed),
@@ -226,7 +232,7 @@ impl TieredLog {
             let wants_checkpoint = hot.needs_sealing() || (checkpoint && hot.needs_checkpoint());
             (hot.plan_sync()?, wants_checkpoint.then(|| hot.plan_checkpoint()))
         };
-        sync.run().map_err(|error| self.failure.get_or_init(|| error.into()).clone())?;
+        sync.run().map_err(|error| self.fail(error.into()))?;
         self.hot().finish_sync(&sync);
         on_synced();
         if let Some(checkpoint) = checkpoint {

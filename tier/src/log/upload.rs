@@ -43,6 +43,7 @@ impl TieredLog {
 
         let bytes = entry.bytes;
         let mut editor = Editor::new(&self.tier, &self.folder, &current);
+        editor.manifest.last_epoch = self.hot().epochs().epoch_at(end_offset - 1);
         editor.append(entry);
         // Records deleted before they were uploaded leave a hole, which must lie below the start.
         if from > current.end_offset {

@@ -23,6 +23,8 @@ pub struct Manifest {
     pub start_offset: i64,
     /// Where the next upload starts.
     pub end_offset: i64,
+    /// The leader epoch that wrote the last uploaded record.
+    pub last_epoch: Option<i32>,
     pub entries: Vec<Entry>,
     /// No longer listed, and waiting to be deleted; oldest first. A long tail is moved out into a list.
     pub retired: Vec<Retired>,

@@ -75,7 +75,8 @@ pub(super) static SETTINGS: &[Setting] = &[
     effective(
         "queued.max.request.bytes",
         Long,
-        "Memory for requests in progress; -1 means the default, which grows to fit the largest request.",
+        "Memory for requests in progress, beyond 2 MiB per connection; -1 means the default, which grows to fit the \
+         largest request.",
     )
     .default("268435456")
     .min(-1),

@@ -21,7 +21,7 @@ type App = State<Arc<Server>>;
 
 pub fn routes(server: Arc<Server>) -> Router {
     Router::new()
-        .route("/ready", get(async || Json(json!({"ready": true}))))
+        .route("/ready", get(ready))
         .route("/metrics", get(metrics::render))
         .route("/v1/cluster", get(cluster))
         .route("/v1/flush", post(topics::flush_all))
@@ -34,6 +34,13 @@ pub fn routes(server: Arc<Server>) -> Router {
             Failure(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method; see the Allow header".into())
         })
         .with_state(server)
+}
+
+async fn ready(State(server): App) -> Result<Json<Value>, Failure> {
+    if server.is_stopping.load(std::sync::atomic::Ordering::Relaxed) {
+        return Err(Failure(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping".into()));
+    }
+    Ok(Json(json!({"ready": true})))
 }
 
 async fn cluster(State(server): App) -> Json<Value> {

@@ -1,7 +1,7 @@
 //! Cuts a connection's bytes into request frames, in bounded memory.
 //!
-//! Every connection may buffer `FREE_BYTES`. A larger request must first really send that much, and then waits for
-//! its share of `queued.max.request.bytes`, so that a lying length costs the other clients nothing.
+//! Every connection may buffer `FREE_BYTES`. A larger request takes its further memory from a shared pool piece by
+//! piece, as its bytes really arrive, so that a lying length costs the other clients next to nothing.
 
 use std::io;
 use std::time::Duration;
@@ -18,6 +18,21 @@ const FREE_BYTES: usize = 2 << 20;
 const READ_BEYOND: usize = 16 << 10;
 /// A request that holds shared memory must deliver each further `FREE_BYTES` within this time.
 const LARGE_FRAME_PATIENCE: Duration = Duration::from_secs(30);
+
+/// `queued.max.request.bytes`, shared by all connections.
+pub struct RequestMemory {
+    /// One permit per `FREE_BYTES`.
+    pieces: Semaphore,
+    /// Room for one whole request, so that half-read ones that have emptied the pool cannot wait for each other.
+    reserve: Semaphore,
+}
+
+impl RequestMemory {
+    pub fn new(total_bytes: usize, max_frame_bytes: usize) -> Self {
+        let pieces = Semaphore::new(total_bytes.saturating_sub(max_frame_bytes) / FREE_BYTES);
+        Self { pieces, reserve: Semaphore::new(1) }
+    }
+}
 
 pub struct Frames {
     buffer: BytesMut,
@@ -70,23 +85,31 @@ impl Frames {
         Ok(socket.read_buf(&mut (&mut self.buffer).limit(wanted)).await? > 0)
     }
 
-    /// The rest of a large frame, and the permit to hold while it is in use.
+    /// The rest of a large frame, and the permits to hold while it is in use.
     pub async fn read_large<'a>(
         &mut self,
         socket: &mut TcpStream,
-        memory: &'a Semaphore,
-    ) -> anyhow::Result<(Bytes, SemaphorePermit<'a>)> {
-        let len = self.buffer.get_u32();
-        let permit = memory.acquire_many(len).await?;
-        let mut frame = Vec::with_capacity(len as usize);
+        memory: &'a RequestMemory,
+    ) -> anyhow::Result<(Bytes, Vec<SemaphorePermit<'a>>)> {
+        let len = self.buffer.get_u32() as usize;
+        // Capacity that is never written to costs no memory.
+        let mut frame = Vec::with_capacity(len);
         frame.extend_from_slice(&std::mem::take(&mut self.buffer));
-        while frame.len() < len as usize {
+        let (mut permits, mut has_reserve) = (Vec::new(), false);
+        while frame.len() < len {
+            if !has_reserve {
+                permits.push(tokio::select! {
+                    biased;
+                    piece = memory.pieces.acquire() => piece?,
+                    reserve = memory.reserve.acquire() => reserve.inspect(|_| has_reserve = true)?,
+                });
+            }
             let start = frame.len();
-            frame.resize((start + FREE_BYTES).min(len as usize), 0);
+            frame.resize((start + FREE_BYTES).min(len), 0);
             let read = tokio::time::timeout(LARGE_FRAME_PATIENCE, socket.read_exact(&mut frame[start..]));
             read.await.context("a large request stalled")??;
         }
-        Ok((frame.into(), permit))
+        Ok((frame.into(), permits))
     }
 
     /// Gives back the memory of an idle connection.

@@ -6,15 +6,15 @@ mod frames;
 mod output;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use frames::RequestMemory;
 use tierlog_broker::Broker;
 use tierlog_settings::{Address, BrokerConfig};
 use tierlog_wire::SUPPORTED;
 use tierlog_wire::messages::ApiKey;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 /// Gives descriptors time to free up when `accept` has run out of them.
@@ -26,14 +26,21 @@ pub struct Server {
     pub broker: Arc<Broker>,
     pub connections: AtomicU64,
     requests: [AtomicU64; API_KEYS],
-    /// One permit per byte of large requests in memory.
-    request_memory: Semaphore,
+    request_memory: RequestMemory,
+    pub is_stopping: AtomicBool,
 }
 
 impl Server {
     pub fn new(broker: Arc<Broker>) -> Self {
-        let request_memory = Semaphore::new(broker.settings.broker().queued_request_bytes.min(Semaphore::MAX_PERMITS));
-        Self { broker, connections: AtomicU64::new(0), requests: [const { AtomicU64::new(0) }; _], request_memory }
+        let config = broker.settings.broker();
+        let request_memory = RequestMemory::new(config.queued_request_bytes, config.max_request_bytes);
+        Self {
+            broker,
+            connections: AtomicU64::new(0),
+            requests: [const { AtomicU64::new(0) }; _],
+            request_memory,
+            is_stopping: AtomicBool::new(false),
+        }
     }
 
     pub fn request_counts(&self) -> impl Iterator<Item = (ApiKey, u64)> {
@@ -58,6 +65,7 @@ impl Server {
                 },
             }
         };
+        self.is_stopping.store(true, Relaxed);
         drop(listener);
         connections.shutdown().await;
         reason

@@ -83,11 +83,15 @@ async fn a_damaged_local_segment_is_neither_uploaded_nor_evicted() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_damaged_copy_of_the_manifest_is_fetched_again() {
+async fn a_damaged_copy_of_the_manifest_is_named_and_once_removed_fetched_again() {
     let (mut rig, records) = Rig::offloaded(9).await;
     rig.log.advance_start(3).unwrap();
     rig.log.collect(true).await.unwrap();
-    rig.disk.tamper(&Path::new(Rig::DIR).join("tier.state"), |bytes| bytes.truncate(50));
+    let (dir, folder) = (Path::new(Rig::DIR), rig.log.folder().clone());
+    rig.disk.tamper(&dir.join("tier.state"), |bytes| bytes.truncate(50));
+    let refusal = crate::TieredLog::open(rig.tier.clone(), dir, folder, rig.epoch, &rig.log_config).unwrap_err();
+    assert!(refusal.to_string().contains("tier.state is damaged"), "{refusal}");
+    rig.tier.disk.remove_file(&dir.join("tier.state")).unwrap();
     rig.kill();
     assert!(matches!(rig.log.find_timestamp(0).await, Err(TierError::Unavailable(_))));
     assert!(rig.log.needs_collection(true));

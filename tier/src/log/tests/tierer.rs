@@ -202,6 +202,20 @@ async fn an_older_copy_of_the_disk_and_an_emptied_bucket_are_refused() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_older_copy_is_refused_even_after_it_has_outgrown_the_bucket() {
+    let (mut rig, _) = Rig::offloaded(2).await;
+    let older = Arc::new(rig.disk.after_power_cut(&mut rig.rng));
+    rig.fill(1);
+    rig.offload().await;
+    (rig.disk, rig.epoch.leader) = (older, 1);
+    rig.kill();
+    rig.fill(5);
+    rig.kill();
+    assert!(rig.upload().await.unwrap_err().to_string().contains("older copy"));
+    assert!(rig.log.check_usable().is_err());
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_disk_is_enough_while_the_bucket_is_away() {
     let (mut rig, mut records) = Rig::offloaded(3).await;
     rig.kill();

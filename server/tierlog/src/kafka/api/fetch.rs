@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::time::Duration;
 
 use tierlog_broker::{FetchLimits, FetchPart, Refusal};
@@ -16,13 +17,17 @@ const FULL_FETCH_EPOCHS: [i32; 2] = [0, -1];
 pub async fn fetch(
     context: &Context,
     header: &Header,
-    request: FetchRequest,
+    mut request: FetchRequest,
     hung_up: impl Future<Output = ()>,
     output: &mut Output,
 ) -> Result<(), WireError> {
     if !FULL_FETCH_EPOCHS.contains(&request.session_epoch) {
         let code = ResponseError::FetchSessionIdNotFound.code();
         return fetch::encode(&mut output.bytes, header, code, NO_SESSION, &[]).map(drop);
+    }
+    let mut seen = HashSet::new();
+    for topic in &mut request.topics {
+        topic.partitions.retain(|wanted| seen.insert((topic.topic.clone(), topic.topic_id, wanted.partition)));
     }
     let size = |bytes: i32| usize::try_from(bytes).unwrap_or(0);
     let broker = &context.broker;
