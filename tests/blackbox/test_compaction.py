@@ -242,3 +242,10 @@ def test_a_quiet_topics_segments_are_merged_and_stay_on_disk(new_server, bucket)
     assert server.partition(topic)["local_start_offset"] == 0
     server.offload(topic)
     assert server.raw.read(topic) == written
+
+
+def test_what_the_shortest_lag_holds_back_is_reported(server):
+    topic = server.raw.create_topic({**COMPACT, "min.compaction.lag.ms": 10**13})
+    written = server.raw.append(topic, updates(20, keys=2))
+    report = compact(server, topic)
+    assert (report["records_removed"], report["offsets_too_young"]) == (0, len(written))

@@ -78,6 +78,8 @@ pub enum Step {
 pub struct Cleaner<'a> {
     pub log: &'a Arc<TieredLog>,
     pub policy: Policy,
+    /// The policy as it is now. A step stops removing records as soon as it has changed for the stricter.
+    pub current_policy: &'a (dyn Fn() -> Option<Policy> + Sync),
     pub stats: &'a CleanStats,
 }
 
@@ -165,6 +167,11 @@ impl Cleaner<'_> {
             return Ok(exact_round(until).filter(|_| is_due));
         }
         Ok(is_due.then_some(Step::Compact { from, until, is_exact: false }))
+    }
+
+    fn may_go_on(&self) -> bool {
+        let Policy { compaction, keep_from, .. } = self.policy;
+        (self.current_policy)().is_some_and(|now| now.compaction == compaction && now.keep_from >= keep_from)
     }
 
     fn now_ms(&self) -> i64 {

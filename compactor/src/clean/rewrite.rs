@@ -52,7 +52,7 @@ impl Cleaner<'_> {
     }
 
     /// Replaces the neighbours `old` by one segment of what passes the sieve. Returns how many records did not,
-    /// or `None` if retention removed one of `old` meanwhile.
+    /// or `None` if the policy changed or one of `old` went meanwhile.
     pub(super) async fn rewrite(
         &self,
         old: &[Entry],
@@ -79,7 +79,7 @@ impl Cleaner<'_> {
         let state = self.log.tier().segment_index(self.log.folder(), last).await?.state.clone();
         let new = writer.finish((first.first_append_ms, last.last_append_ms), state).await?;
         self.stats.written_bytes.fetch_add(new.entry.bytes, Relaxed);
-        let is_swapped = self.log.swap(old, new, progress).await?;
+        let is_swapped = self.may_go_on() && self.log.swap(old, new, progress).await?;
         self.stats.removed_records.fetch_add(if is_swapped { removed } else { 0 }, Relaxed);
         Ok(is_swapped.then_some(removed))
     }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use futures::TryStreamExt;
 use tierlog_hot::batch::{self, BatchError};
@@ -18,6 +19,7 @@ const WORTHWHILE_DIVISOR: u64 = 10;
 /// Rounds whose tombstones fall due within this part of `delete.retention.ms` share one entry in the manifest.
 const HORIZON_DIVISOR: i64 = 50;
 const MAX_TOMBSTONE_RANGES: usize = 64;
+const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(300), Duration::from_secs(2)];
 
 /// The keys of a range of offsets, as far as they fit.
 struct Mapping {
@@ -56,7 +58,7 @@ impl Mapping {
 struct Sifted {
     removed_records: u64,
     leftover_bytes: u64,
-    /// False if retention took a segment away meanwhile.
+    /// False if the policy changed, or a segment was taken away meanwhile.
     is_complete: bool,
 }
 
@@ -129,8 +131,12 @@ impl Cleaner<'_> {
     ) -> Result<Sifted, TierError> {
         let (sieve, mut sifted, mut offset) = (Arc::new(sieve), Sifted::default(), offsets.start);
         while let Some(segment) = self.next_segment(manifest, &mut offset, offsets.end).await? {
+            if !self.may_go_on() {
+                return Ok(sifted);
+            }
             let worthwhile_bytes = if is_exact { 0 } else { segment.bytes / WORTHWHILE_DIVISOR };
-            if let Some(leftover) = self.survey(&segment, offsets.clone(), &sieve, worthwhile_bytes).await? {
+            if let Some(leftover) = retried(|| self.survey(&segment, offsets.clone(), &sieve, worthwhile_bytes)).await?
+            {
                 sifted.leftover_bytes += leftover;
                 continue;
             }
@@ -139,7 +145,8 @@ impl Cleaner<'_> {
                 cleaning.rewritten_offset = cleaning.rewritten_offset.max(segment.end_offset);
                 cleaning.compacted_timestamp = cleaning.compacted_timestamp.max(superseding_timestamp);
             };
-            let Some(removed) = self.rewrite(std::slice::from_ref(&segment), &sieve, progress).await? else {
+            let Some(removed) = retried(|| self.rewrite(std::slice::from_ref(&segment), &sieve, progress)).await?
+            else {
                 return Ok(sifted);
             };
             sifted.removed_records += removed;
@@ -157,6 +164,17 @@ impl Cleaner<'_> {
         let segment = self.log.segments(manifest, *offset..end_offset, 1).await?.pop();
         Ok(segment.inspect(|segment| *offset = segment.end_offset))
     }
+}
+
+/// A failed request should not cost the round its key map.
+async fn retried<T, F: Future<Output = Result<T, TierError>>>(attempt: impl Fn() -> F) -> Result<T, TierError> {
+    for pause in RETRY_PAUSES {
+        match attempt().await {
+            Err(TierError::Unavailable(_)) => tokio::time::sleep(pause).await,
+            outcome => return outcome,
+        }
+    }
+    attempt().await
 }
 
 fn note_tombstones(cleaning: &mut Cleaning, offsets: Range<i64>, now_ms: i64, delete_retention_ms: i64) {

@@ -63,7 +63,9 @@ impl Story {
     }
 
     async fn step(&self, effort: Effort) -> Result<Option<u64>, TierError> {
-        Cleaner { log: &self.rig.log, policy: self.policy, stats: &self.stats }.step(effort).await
+        Cleaner { log: &self.rig.log, policy: self.policy, current_policy: &|| Some(self.policy), stats: &self.stats }
+            .step(effort)
+            .await
     }
 
     /// Steps until nothing is due; returns the number of removed records.
@@ -230,6 +232,23 @@ async fn thresholds_lags_and_holds_decide_when() {
     assert_eq!(story.settle(FULL).await, 0, "not exported");
     story.policy.keep_from = 102;
     assert_eq!(story.settle(Effort::Routine).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_round_stops_when_compaction_is_turned_off_or_export_on() {
+    let withdrawals: [fn(Policy) -> Policy; 2] =
+        [|policy| Policy { compaction: None, ..policy }, |policy| Policy { keep_from: 0, ..policy }];
+    for withdraw in withdrawals {
+        let mut story = Story::new(0, Some(COMPACTION));
+        for _ in 0..6 {
+            story.segment_of([1]).await;
+        }
+        let (log, policy) = (&story.rig.log, story.policy);
+        let current_policy = || Some(if log.manifest().cleaning.rewrites < 2 { policy } else { withdraw(policy) });
+        let cleaner = Cleaner { log, policy, current_policy: &current_policy, stats: &story.stats };
+        assert_eq!(cleaner.step(FULL).await.unwrap(), Some(2));
+        assert_eq!((story.check().await.len(), log.manifest().cleaning.clean_offset), (4, 0));
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -80,6 +80,13 @@ fn a_bomb_stops_at_the_limit() {
 }
 
 #[test]
+fn a_flood_of_headers_is_refused() {
+    let mut builder = BatchBuilder::new(Codec::None);
+    builder.push(0, None, None, &vec![(&b""[..], None); 2_000_001]);
+    assert_eq!(validate(&builder.finish().into(), &Policy::default()).unwrap_err(), Rejection::TooMany);
+}
+
+#[test]
 fn a_wrong_maximum_timestamp_is_corrected() {
     let sent = edited(&sample(Codec::Lz4), |header| header.max_timestamp = 1);
     assert_eq!(stored(&validate(&sent, &Policy::default()).unwrap()), sample(Codec::Lz4));

@@ -6,6 +6,9 @@ use super::{Batch, BatchBuilder, BatchError, Codec, HEADER_LEN, Header, NO_TIMES
 
 /// A rejection names at most this many records.
 const MAX_NAMED_RECORDS: usize = 100;
+/// A few compressed kilobytes can hold tens of millions of either, and whoever decodes them needs memory for each.
+const MAX_RECORDS: i32 = 1_000_000;
+const MAX_HEADERS: usize = 2_000_000;
 
 #[derive(Debug, Clone)]
 pub struct Policy {
@@ -40,6 +43,8 @@ pub enum Rejection {
     Unreadable(#[from] BatchError),
     #[error("the record batch is {size} bytes, above the topic's max.message.bytes of {limit}")]
     TooLarge { size: usize, limit: usize },
+    #[error("the record batch has more than {MAX_RECORDS} records or {MAX_HEADERS} headers")]
+    TooMany,
     #[error("the record batch is invalid: {0}")]
     Invalid(&'static str),
     #[error("a compacted topic cannot accept a record without a key")]
@@ -130,9 +135,13 @@ struct Survey {
 
 fn check_records(records: Records<'_>, policy: &Policy) -> Result<Survey, Rejection> {
     let mut survey = Survey { max_timestamp: NO_TIMESTAMP, numbered_in_order: true };
-    let (mut keyless, mut mistimed) = (Vec::new(), Vec::new());
+    let (mut keyless, mut mistimed, mut header_count) = (Vec::new(), Vec::new(), 0);
     for (record, index) in records.zip(0..) {
-        let Record { offset, timestamp, key, .. } = record?;
+        let Record { offset, timestamp, key, headers, .. } = record?;
+        header_count += headers.len();
+        if index >= MAX_RECORDS || header_count > MAX_HEADERS {
+            return Err(Rejection::TooMany);
+        }
         survey.max_timestamp = survey.max_timestamp.max(timestamp);
         survey.numbered_in_order &= offset == i64::from(index);
         if key.is_none() && policy.require_keys && keyless.len() < MAX_NAMED_RECORDS {

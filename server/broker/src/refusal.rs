@@ -50,7 +50,7 @@ impl From<SettingError> for Refusal {
 impl From<Rejection> for Refusal {
     fn from(rejection: Rejection) -> Self {
         let (code, records) = match &rejection {
-            Rejection::TooLarge { .. } | Rejection::Unreadable(BatchError::TooLarge(_)) => {
+            Rejection::TooLarge { .. } | Rejection::TooMany | Rejection::Unreadable(BatchError::TooLarge(_)) => {
                 (ResponseError::MessageTooLarge, &[][..])
             }
             Rejection::Unreadable(BatchError::BadChecksum | BatchError::BadLength) => {

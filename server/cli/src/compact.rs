@@ -23,6 +23,7 @@ struct Compacted {
     bytes_before: u64,
     bytes_after: u64,
     records_removed: u64,
+    offsets_too_young: u64,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -32,9 +33,14 @@ pub async fn run(args: Args) -> Result<()> {
         let _progress = Progress::spinner("Compacting", false);
         http.post(&path).await?
     };
-    let Compacted { partitions, bytes_before, bytes_after, records_removed } = Compacted::deserialize(&answer)?;
+    let Compacted { partitions, bytes_before, bytes_after, records_removed, offsets_too_young } =
+        Compacted::deserialize(&answer)?;
     let (partitions, removed) = (count(partitions, "partition"), count(records_removed, "record"));
     let (topic, before, after) = (&args.topic, size(bytes_before), size(bytes_after));
-    let sentence = format!("Compacted topic {topic} from {before} to {after} ({partitions}, {removed} removed).");
+    let mut sentence = format!("Compacted topic {topic} from {before} to {after} ({partitions}, {removed} removed).");
+    if offsets_too_young > 0 {
+        let waiting = count(offsets_too_young, "record");
+        sentence += &format!(" min.compaction.lag.ms holds back the newest {waiting}.");
+    }
     output::report(args.json, &answer, sentence)
 }

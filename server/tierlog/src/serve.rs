@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -78,16 +79,29 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     disk::raise_open_file_limit();
 
-    let runtimes =
-        [runtime("network", || {})?, runtime("background", || {})?, runtime("compactor", disk::lower_thread_priority)?];
+    let runtimes = [runtime("network").build()?, runtime("background").build()?, compactor_runtime()?];
     let [network, background, low_priority] = &runtimes;
     let outcome = network.block_on(serve(settings, background.handle().clone(), low_priority.handle().clone()));
     runtimes.into_iter().for_each(Runtime::shutdown_background);
     outcome
 }
 
-fn runtime(name: &str, on_thread_start: fn()) -> std::io::Result<Runtime> {
-    Builder::new_multi_thread().thread_name(name).on_thread_start(on_thread_start).enable_all().build()
+fn runtime(name: &str) -> Builder {
+    let mut builder = Builder::new_multi_thread();
+    builder.thread_name(name).enable_all();
+    builder
+}
+
+/// The threads that do the heavy work give way to all others. The event loop, which starts first, does not: it drives
+/// connections to the bucket that fetches and uploads reuse.
+fn compactor_runtime() -> std::io::Result<Runtime> {
+    let has_event_loop = AtomicBool::new(false);
+    let on_thread_start = move || {
+        if has_event_loop.swap(true, Ordering::Relaxed) {
+            disk::lower_thread_priority();
+        }
+    };
+    runtime("compactor").worker_threads(1).on_thread_start(on_thread_start).build()
 }
 
 async fn serve(mut settings: Settings, background: Handle, low_priority: Handle) -> anyhow::Result<()> {

@@ -1,6 +1,6 @@
 //! Keeps the bucket's latency away from sequential readers.
 //!
-//! A reader is recognised by asking for the offset at which its last read ended. Its window is twice what it read
+//! A reader is recognised by asking for the offset at which its last read ended. Its window is four times what it read
 //! lately, so a fast replay soon has tens of megabytes in flight, and a slow one only what it will need in seconds.
 
 use std::collections::HashMap;
@@ -15,7 +15,7 @@ use crate::Folder;
 use crate::manifest::Entry;
 
 const MIN_WINDOW_BYTES: u64 = 2 << 20;
-const MAX_WINDOW_BYTES: u64 = 64 << 20;
+const MAX_WINDOW_BYTES: u64 = 128 << 20;
 /// A window is fetched by about this many requests, each within `GET_BYTES`.
 const GETS_PER_WINDOW: u64 = 12;
 const GET_BYTES: std::ops::RangeInclusive<u64> = (256 << 10)..=(8 << 20);
@@ -97,7 +97,7 @@ impl Cold {
         };
         let faded = 0.5f64.powf((updated - cursor.updated).div_duration_f64(HALF_LIFE));
         let recent_bytes = cursor.recent_bytes * faded + bytes as f64;
-        let window = ((2. * recent_bytes) as u64).clamp(MIN_WINDOW_BYTES, MAX_WINDOW_BYTES).min(share);
+        let window = ((4. * recent_bytes) as u64).clamp(MIN_WINDOW_BYTES, MAX_WINDOW_BYTES).min(share);
         let requested_offset =
             self.fill_window(folder, entries, next_offset..cold.end, cursor.requested_offset, window);
         self.readers.put(folder, next_offset, Cursor { is_sequential: true, recent_bytes, updated, requested_offset });

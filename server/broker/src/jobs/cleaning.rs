@@ -30,6 +30,8 @@ pub struct Compacted {
     pub bytes_before: u64,
     pub bytes_after: u64,
     pub records_removed: u64,
+    /// Offsets that `min.compaction.lag.ms` keeps from compaction.
+    pub offsets_too_young: u64,
 }
 
 #[derive(Debug, Clone, Copy, serde::Serialize)]
@@ -102,7 +104,10 @@ impl Broker {
                 }
                 total.partitions += 1;
                 total.bytes_before += before.bytes();
-                total.bytes_after += partition.log.manifest().bytes();
+                let after = partition.log.manifest();
+                total.bytes_after += after.bytes();
+                let compacted_end = after.cleaning.exact_offset.max(partition.log.start_offset());
+                total.offsets_too_young += u64::try_from(before.end_offset - compacted_end).unwrap_or(0);
             }
             Ok(total)
         }))
@@ -111,18 +116,18 @@ impl Broker {
 
     /// One step, if any is due; returns how many records it removed.
     async fn clean(&self, topic: &Topic, partition: &Partition, effort: Effort) -> Result<Option<u64>, TierError> {
-        let cleaner = |topic: &Topic| Cleaner {
-            log: &partition.log,
-            policy: self.cleaning_policy(topic, partition),
-            stats: &self.counters.cleaning,
+        let current_policy = || Some(self.cleaning_policy(&*self.topic_by_id(topic.id).ok()?, partition));
+        let cleaner = || {
+            let (log, stats) = (&partition.log, &self.counters.cleaning);
+            let cleaner =
+                current_policy().map(|policy| Cleaner { log, policy, current_policy: &current_policy, stats });
+            cleaner.ok_or(TierError::Closed)
         };
-        if cleaner(topic).plan(effort).await?.is_none() {
+        if cleaner()?.plan(effort).await?.is_none() {
             return Ok(None);
         }
         let _turn = self.jobs.cleaning_turn.lock().await;
-        // The wait may have been long, and records must not go under a policy that has been withdrawn.
-        let topic = self.topic_by_id(topic.id).map_err(|_| TierError::Closed)?;
-        let outcome = cleaner(&topic).step(effort).await;
+        let outcome = cleaner()?.step(effort).await;
         match outcome {
             Ok(Some(removed @ 1..)) => {
                 tracing::info!(topic = topic.name, partition = partition.index, removed, "compacted")
@@ -130,7 +135,7 @@ impl Broker {
             Ok(_) | Err(TierError::Closed) => {}
             Err(_) => _ = self.counters.cleaning_failures.fetch_add(1, Relaxed),
         }
-        evict(&topic, partition).await.and(outcome)
+        evict(topic, partition).await.and(outcome)
     }
 
     fn cleaning_policy(&self, topic: &Topic, partition: &Partition) -> Policy {

@@ -34,6 +34,8 @@ use crate::Broker;
 const TICK: Duration = Duration::from_secs(1);
 /// Keeps a burst of wake-ups from turning the loop into a spin.
 const MIN_PAUSE: Duration = Duration::from_millis(5);
+/// Damage does not heal by itself, and each attempt may read a whole log to get to it.
+const DAMAGE_BACKOFF: Duration = Duration::from_secs(900);
 const COMPLAINT_PAUSE: Duration = Duration::from_secs(10);
 const OFFSET_EXPIRY_PAUSE: Duration = Duration::from_secs(600);
 /// Partitions that may be collecting garbage at once.
@@ -197,7 +199,8 @@ impl Broker {
         match outcome {
             Ok(()) | Err(TierError::Closed) => run.succeed(pause),
             Err(error) => {
-                if run.fail(&error, Duration::from_millis(self.settings.broker().tier_interval_ms)) {
+                let usual_backoff = Duration::from_millis(self.settings.broker().tier_interval_ms);
+                if run.fail(&error, if error.is_damage() { DAMAGE_BACKOFF } else { usual_backoff }) {
                     tracing::warn!(%error, "cannot {what}; will try again");
                 }
                 if let TierError::Fenced(_) = error {

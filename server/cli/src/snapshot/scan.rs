@@ -49,7 +49,6 @@ struct PartitionReport {
 struct State {
     start_offset: i64,
     tiered_end_offset: i64,
-    tiered_bytes: u64,
     compacted_timestamp: Option<i64>,
     clean_rounds: u64,
 }
@@ -69,8 +68,7 @@ pub struct PartitionScan {
 impl PartitionScan {
     /// Decides what follows a stretch that was read up to `end`.
     fn after_stretch(&mut self, end: i64, before: State, after: State) {
-        // `clean_rounds` trails the removals and is reset by a restart, so any change in the bucket counts.
-        let is_disturbed = after.compacted_timestamp.is_some() && after != before;
+        let is_disturbed = after.clean_rounds != before.clean_rounds;
         (self.start, self.end) = (after.start_offset, end);
         self.was_disturbed |= is_disturbed;
         if is_disturbed && after.tiered_end_offset > end {
@@ -180,7 +178,7 @@ mod tests {
     use super::*;
 
     fn state(tiered_end_offset: i64, clean_rounds: u64) -> State {
-        State { start_offset: 0, tiered_end_offset, tiered_bytes: 9, compacted_timestamp: Some(1), clean_rounds }
+        State { start_offset: 0, tiered_end_offset, compacted_timestamp: Some(1), clean_rounds }
     }
 
     #[test]
@@ -197,11 +195,9 @@ mod tests {
     }
 
     #[test]
-    fn a_change_in_the_bucket_disturbs_only_a_partition_that_has_been_compacted() {
-        for compacted_timestamp in [None, Some(1)] {
-            let (mut scan, before) = (PartitionScan::default(), State { compacted_timestamp, ..state(20, 0) });
-            scan.after_stretch(10, before, State { tiered_bytes: 5, ..before });
-            assert_eq!(scan.is_done, compacted_timestamp.is_none());
-        }
+    fn an_upload_alone_disturbs_nothing() {
+        let mut scan = PartitionScan::default();
+        scan.after_stretch(10, state(10, 3), state(20, 3));
+        assert!(scan.is_done);
     }
 }
