@@ -2,6 +2,7 @@
 //!
 //! [`TieredLog`] is one partition across disk and bucket. [`Tier`] is what all partitions share.
 
+pub mod audit;
 pub mod bucket;
 mod cold;
 mod error;

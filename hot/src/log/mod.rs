@@ -205,6 +205,10 @@ impl Log {
         self.closed.front().map_or(&self.active, |(segment, _)| segment).base_offset()
     }
 
+    pub fn stable_offset(&mut self, high_watermark: i64) -> i64 {
+        high_watermark
+    }
+
     pub fn bytes(&self) -> u64 {
         self.bytes
     }

@@ -14,7 +14,7 @@ use tierlog_tier::{Folder, TieredLog, blocking};
 use tierlog_wire::ResponseError;
 use uuid::Uuid;
 
-use crate::{Broker, OFFSETS_TOPIC, Partition, Refusal, Topic, group_offsets};
+use crate::{Broker, Partition, Refusal, Topic, state_topic};
 
 const MAX_PARTITIONS_PER_TOPIC: usize = 10_000;
 const MAX_PARTITIONS: usize = 100_000;
@@ -80,8 +80,8 @@ impl Broker {
                 ),
             });
         }
-        if name == OFFSETS_TOPIC {
-            return Ok(group_offsets::topic_shape());
+        if state_topic::is_internal(name) {
+            return Ok(state_topic::topic_shape());
         }
         let defaults = self.settings.broker();
         let overrides = self.edited(Scope::Topic, Overrides::new(), &new.settings)?;
@@ -155,7 +155,7 @@ impl Broker {
             Ok(topic.name.clone())
         });
         let name = deletion.await?;
-        self.remove_group_offsets(|key, _| key.topic == name).await
+        self.forget_topic_offsets(&name).await
     }
 
     /// Applies `edits` to the target's overrides, or with `replace` to none. The change takes effect at once.
@@ -230,7 +230,7 @@ impl Broker {
 
     pub(crate) fn topic_config(&self, name: &str, overrides: &Overrides) -> TopicConfig {
         let config = self.settings.topic(&self.dynamic(), overrides);
-        if name == OFFSETS_TOPIC { group_offsets::kept_on_disk(config) } else { config }
+        if state_topic::is_internal(name) { state_topic::kept_on_disk(config) } else { config }
     }
 
     pub(crate) fn assemble_topic(

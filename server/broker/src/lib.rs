@@ -7,14 +7,20 @@ mod admin;
 mod data_dirs;
 mod export;
 mod fetch;
-mod group_offsets;
+pub mod groups;
+pub mod import;
 mod jobs;
 mod lifecycle;
 mod offsets;
 mod partition;
 mod produce;
 mod refusal;
+pub mod relocation;
+#[cfg(test)]
+mod simulation;
+pub mod state_topic;
 mod topic;
+pub mod transactions;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -23,7 +29,6 @@ pub use admin::{ConfigEdit, ConfigTarget, NewTopic};
 pub use data_dirs::DataDir;
 pub use export::{ExportStatus, Exports};
 pub use fetch::{FetchLimits, FetchPart, Fetched};
-pub use group_offsets::OFFSETS_TOPIC;
 pub use jobs::{CleaningStatus, Compacted, Flushed};
 pub use lifecycle::{Environment, StartError};
 pub use offsets::OffsetQuery;
@@ -31,6 +36,7 @@ use parking_lot::{Mutex, RwLock};
 pub use partition::Partition;
 pub use produce::{Acks, Produced};
 pub use refusal::Refusal;
+pub use state_topic::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use tierlog_cluster::{CommandLog, Metadata};
 use tierlog_settings::{Dynamic, Settings};
 use tierlog_tier::Tier;
@@ -55,7 +61,8 @@ pub struct Broker {
     producer_ids: tokio::sync::Mutex<std::ops::Range<i64>>,
     /// Bounds the memory of large decompressions.
     decompressions: Semaphore,
-    group_offsets: group_offsets::GroupOffsets,
+    groups: groups::Groups,
+    transactions: transactions::Transactions,
     jobs: jobs::Jobs,
     /// Why the service must stop at once.
     fatal: watch::Sender<Option<String>>,

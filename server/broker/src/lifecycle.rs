@@ -69,7 +69,8 @@ impl Broker {
         let broker = blocking(move || Self::open(settings, environment)).await?;
         broker.meet_bucket().await?;
         broker.recover_topics().await?;
-        broker.load_group_offsets().await;
+        broker.start_groups().await;
+        broker.start_transactions().await;
         broker.start_jobs();
         Ok(broker)
     }
@@ -98,7 +99,8 @@ impl Broker {
             metadata: RwLock::new(metadata),
             producer_ids: tokio::sync::Mutex::new(0..0),
             decompressions: Semaphore::new(CONCURRENT_DECOMPRESSIONS),
-            group_offsets: Default::default(),
+            groups: Default::default(),
+            transactions: Default::default(),
             fatal: watch::Sender::new(None),
             settings,
             tier,

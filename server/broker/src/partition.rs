@@ -76,9 +76,10 @@ impl Partition {
         self.high_watermark.load(SeqCst)
     }
 
-    /// No transaction can be open, so this is the high watermark.
+    /// Every transaction that has a record below this offset has a visible marker. Takes the local log's lock.
     pub fn last_stable_offset(&self) -> i64 {
-        self.high_watermark()
+        let high_watermark = self.high_watermark();
+        self.log.hot().stable_offset(high_watermark)
     }
 
     /// What keeps this partition from working, or from reaching the bucket.

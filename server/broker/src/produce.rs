@@ -13,6 +13,7 @@ use tierlog_tier::blocking;
 use tierlog_wire::ResponseError;
 
 use crate::topic::log_config;
+use crate::transactions::Claim;
 use crate::{Broker, Partition, Refusal, Topic};
 
 /// A network thread decompresses or recompresses at most this much for one batch; more goes to another thread.
@@ -47,7 +48,14 @@ impl Produced {
 
 impl Broker {
     /// Validates and appends one batch.
-    pub async fn produce(&self, topic: &Topic, index: i32, batch: Bytes, acks: Acks) -> Result<Produced, Refusal> {
+    pub async fn produce(
+        self: &Arc<Self>,
+        topic: &Topic,
+        index: i32,
+        batch: Bytes,
+        acks: Acks,
+        claim: Claim<'_>,
+    ) -> Result<Produced, Refusal> {
         let partition = topic.partition(index)?;
         if topic.is_internal() {
             let message = format!("{} is an internal topic, which clients cannot write to", topic.name);
@@ -55,7 +63,7 @@ impl Broker {
         }
         let accepted = self.validate(batch, &topic.config).await?;
         if accepted.header().is_transactional() {
-            return Err(Refusal::new(ResponseError::InvalidTxnState, "this server does not support transactions"));
+            return self.append_transactional(topic, partition, &accepted, acks, claim).await;
         }
         self.append(partition, &topic.config, &accepted, acks).await
     }
@@ -82,12 +90,28 @@ impl Broker {
         batch: &Accepted,
         acks: Acks,
     ) -> Result<Produced, Refusal> {
-        let (appended, unsynced_records, needs_sealing) = loop {
-            match self.try_append(partition, config, batch)? {
-                Some(outcome) => break outcome,
-                None => partition.seal_closed().await?,
-            };
-        };
+        self.wait_for_disk(partition, batch).await?;
+        self.append_now(partition, config, batch, acks)
+    }
+
+    /// Waits while rolls are outrunning the disk.
+    pub(crate) async fn wait_for_disk(&self, partition: &Arc<Partition>, batch: &Accepted) -> Result<(), Refusal> {
+        while partition.log.hot().is_backlogged() {
+            partition.log.hot().expect(batch, self.now_ms());
+            partition.seal_closed().await?;
+        }
+        Ok(())
+    }
+
+    /// Appends without waiting, so the caller may hold a lock.
+    pub(crate) fn append_now(
+        &self,
+        partition: &Arc<Partition>,
+        config: &TopicConfig,
+        batch: &Accepted,
+        acks: Acks,
+    ) -> Result<Produced, Refusal> {
+        let (appended, unsynced_records, needs_sealing) = self.write(partition, config, batch)?;
         if !appended.is_duplicate {
             self.counters.produced_bytes.fetch_add(batch.header().len as u64, Relaxed);
             self.counters.produced_records.fetch_add(batch.header().record_count as u64, Relaxed);
@@ -116,25 +140,20 @@ impl Broker {
     }
 
     /// The outcome, the count of unsynced records, and whether a segment waits to be sealed.
-    /// `None` if the disk must catch up first.
-    fn try_append(
+    fn write(
         &self,
         partition: &Partition,
         config: &TopicConfig,
         batch: &Accepted,
-    ) -> Result<Option<(Appended, u64, bool)>, Refusal> {
+    ) -> Result<(Appended, u64, bool), Refusal> {
         let mut hot = partition.log.hot();
         partition.log.check_usable()?;
-        if hot.is_backlogged() {
-            hot.expect(batch, self.now_ms());
-            return Ok(None);
-        }
         let appended = hot.append(batch, &log_config(config), self.now_ms()).inspect_err(|error| {
             if let AppendError::Storage(error) = error {
                 partition.jobs.complain("cannot append", error);
             }
         })?;
-        Ok(Some((appended, (hot.end_offset() - hot.synced_offset()) as u64, hot.needs_sealing())))
+        Ok((appended, (hot.end_offset() - hot.synced_offset()) as u64, hot.needs_sealing()))
     }
 
     /// An id that no producer has ever had.

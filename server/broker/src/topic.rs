@@ -8,7 +8,7 @@ use tierlog_wire::ResponseError;
 use uuid::Uuid;
 
 use crate::export::TopicExport;
-use crate::{OFFSETS_TOPIC, Partition, Refusal};
+use crate::{Partition, Refusal, state_topic};
 
 const MIN_LAG_WINDOW_MS: i64 = 100;
 
@@ -36,7 +36,7 @@ pub(crate) struct Hold {
 
 impl Topic {
     pub fn is_internal(&self) -> bool {
-        self.name == OFFSETS_TOPIC
+        state_topic::is_internal(&self.name)
     }
 
     pub fn partition(&self, index: i32) -> Result<&Arc<Partition>, Refusal> {

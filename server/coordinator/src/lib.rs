@@ -1,7 +1,4 @@
-//! Internal to tierlog: consumers' committed offsets, and the records that they are stored as. No I/O.
+//! Internal to tierlog: consumer groups and transactions, as state machines without I/O.
 
-mod offsets;
-mod records;
-
-pub use offsets::{Committed, OffsetKey, Offsets, partition_of_group};
-pub use records::UnreadableRecord;
+pub mod group;
+pub mod transaction;

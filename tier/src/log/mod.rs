@@ -15,6 +15,7 @@
 mod collect;
 mod commit;
 mod draft;
+pub(crate) mod import;
 mod read;
 mod retention;
 #[cfg(test)]

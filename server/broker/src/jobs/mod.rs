@@ -37,7 +37,6 @@ const MIN_PAUSE: Duration = Duration::from_millis(5);
 /// Damage does not heal by itself, and each attempt may read a whole log to get to it.
 const DAMAGE_BACKOFF: Duration = Duration::from_secs(900);
 const COMPLAINT_PAUSE: Duration = Duration::from_secs(10);
-const OFFSET_EXPIRY_PAUSE: Duration = Duration::from_secs(600);
 /// Partitions that may be collecting garbage at once.
 const CONCURRENT_COLLECTIONS: usize = 8;
 
@@ -54,7 +53,6 @@ pub(crate) struct Jobs {
     published_version: AtomicU64,
     publication: Job,
     purges: Mutex<HashMap<Uuid, purge::Purge>>,
-    offset_expiry: Job,
 }
 
 #[derive(Default)]
@@ -118,7 +116,6 @@ impl Jobs {
             published_version: AtomicU64::new(0),
             publication: Job::default(),
             purges: Mutex::default(),
-            offset_expiry: Job::default(),
         }
     }
 
@@ -171,20 +168,15 @@ impl Broker {
         self.tend_deleted_topics();
         for topic in self.topics() {
             self.tend_export(&topic);
+            self.tend_state_topic(&topic);
             for partition in topic.online().filter(|partition| partition.log.check_usable().is_ok()) {
                 self.tend_partition(&topic, partition, chores);
             }
         }
-        if let Some(run) = self.jobs.offset_expiry.begin() {
-            let broker = self.clone();
-            self.run_job(run, "expire committed offsets", OFFSET_EXPIRY_PAUSE, async move {
-                broker.expire_group_offsets().await.map_err(|refusal| TierError::Unavailable(refusal.message))
-            });
-        }
     }
 
     /// Runs `work` in the background; after a success the job pauses for `pause`.
-    fn run_job(
+    pub(crate) fn run_job(
         self: &Arc<Self>,
         run: Run,
         what: impl Display + Send + 'static,

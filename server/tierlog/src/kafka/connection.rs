@@ -58,7 +58,11 @@ impl Connection {
             None => config.listener.clone(),
         };
         Ok(Self {
-            context: Context { broker: server.broker.clone(), advertised },
+            context: Context {
+                broker: server.broker.clone(),
+                advertised,
+                peer: socket.peer_addr()?.ip().to_canonical(),
+            },
             socket,
             frames: Frames::new(config.max_request_bytes),
             output: Output::default(),

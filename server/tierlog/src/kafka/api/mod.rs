@@ -1,6 +1,15 @@
 //! One thin handler per Kafka API: each translates a request into calls on the broker, and the outcome into Kafka's
 //! response. A response is never larger than its request allows: repeated names are answered once.
 
+/// Decodes the request, runs the handler and encodes its response.
+macro_rules! reply {
+    ($handler:path, $context:expr, $header:expr, $body:expr, $output:expr) => {{
+        let request = tierlog_wire::decode_request(&mut $body, $header.version)?;
+        let response = $handler($context, request, $header.version).await;
+        tierlog_wire::encode_response(&mut $output.bytes, $header, &response)?
+    }};
+}
+
 mod cluster;
 mod configs;
 mod fetch;
@@ -10,6 +19,7 @@ mod metadata;
 mod offsets;
 mod produce;
 mod topics;
+mod transactions;
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -22,7 +32,7 @@ use tierlog_broker::{Broker, Partition, Refusal};
 use tierlog_settings::Address;
 use tierlog_wire::messages::ApiKey;
 use tierlog_wire::protocol::StrBytes;
-use tierlog_wire::{Header, decode_request, encode_response};
+use tierlog_wire::{Header, decode_request};
 
 use super::output::Output;
 
@@ -34,6 +44,7 @@ pub struct Context {
     pub broker: Arc<Broker>,
     /// Where this client should connect.
     pub advertised: Address,
+    pub peer: std::net::IpAddr,
 }
 
 /// Answers any request but Produce. An error closes the connection. `hung_up` cuts a long poll short.
@@ -45,31 +56,48 @@ pub async fn answer(
     output: &mut Output,
 ) -> anyhow::Result<()> {
     let version = header.version;
-    macro_rules! reply {
-        ($handler:path) => {{
-            let response = $handler(context, decode_request(&mut body, version)?, version).await;
-            encode_response(&mut output.bytes, header, &response)?
-        }};
+    macro_rules! by {
+        ($handler:path) => {
+            reply!($handler, context, header, body, output)
+        };
     }
     match header.api_key {
         ApiKey::Fetch => fetch::fetch(context, header, decode_request(&mut body, version)?, hung_up, output).await?,
-        ApiKey::ApiVersions => reply!(cluster::api_versions),
-        ApiKey::DescribeCluster => reply!(cluster::describe_cluster),
-        ApiKey::Metadata => reply!(metadata::metadata),
-        ApiKey::InitProducerId => reply!(produce::init_producer_id),
-        ApiKey::ListOffsets => reply!(offsets::list_offsets),
-        ApiKey::OffsetForLeaderEpoch => reply!(offsets::offset_for_leader_epoch),
-        ApiKey::DeleteRecords => reply!(offsets::delete_records),
-        ApiKey::CreateTopics => reply!(topics::create_topics),
-        ApiKey::DeleteTopics => reply!(topics::delete_topics),
-        ApiKey::CreatePartitions => reply!(topics::create_partitions),
-        ApiKey::DescribeConfigs => reply!(configs::describe_configs),
-        ApiKey::AlterConfigs => reply!(configs::alter_configs),
-        ApiKey::IncrementalAlterConfigs => reply!(configs::incremental_alter_configs),
-        ApiKey::DescribeLogDirs => reply!(log_dirs::describe_log_dirs),
-        ApiKey::FindCoordinator => reply!(groups::find_coordinator),
-        ApiKey::OffsetCommit => reply!(groups::offset_commit),
-        ApiKey::OffsetFetch => reply!(groups::offset_fetch),
+        ApiKey::ApiVersions => by!(cluster::api_versions),
+        ApiKey::DescribeCluster => by!(cluster::describe_cluster),
+        ApiKey::Metadata => by!(metadata::metadata),
+        ApiKey::ListOffsets => by!(offsets::list_offsets),
+        ApiKey::OffsetForLeaderEpoch => by!(offsets::offset_for_leader_epoch),
+        ApiKey::DeleteRecords => by!(offsets::delete_records),
+        ApiKey::CreateTopics => by!(topics::create_topics),
+        ApiKey::DeleteTopics => by!(topics::delete_topics),
+        ApiKey::CreatePartitions => by!(topics::create_partitions),
+        ApiKey::DescribeConfigs => by!(configs::describe_configs),
+        ApiKey::AlterConfigs => by!(configs::alter_configs),
+        ApiKey::IncrementalAlterConfigs => by!(configs::incremental_alter_configs),
+        ApiKey::DescribeLogDirs => by!(log_dirs::describe_log_dirs),
+        ApiKey::FindCoordinator
+        | ApiKey::OffsetCommit
+        | ApiKey::OffsetFetch
+        | ApiKey::OffsetDelete
+        | ApiKey::TxnOffsetCommit
+        | ApiKey::JoinGroup
+        | ApiKey::SyncGroup
+        | ApiKey::Heartbeat
+        | ApiKey::LeaveGroup
+        | ApiKey::DescribeGroups
+        | ApiKey::ListGroups
+        | ApiKey::DeleteGroups
+        | ApiKey::ConsumerGroupHeartbeat
+        | ApiKey::ConsumerGroupDescribe => groups::answer(context, header, body, hung_up, output).await?,
+        ApiKey::InitProducerId
+        | ApiKey::AddPartitionsToTxn
+        | ApiKey::AddOffsetsToTxn
+        | ApiKey::EndTxn
+        | ApiKey::WriteTxnMarkers
+        | ApiKey::DescribeProducers
+        | ApiKey::DescribeTransactions
+        | ApiKey::ListTransactions => transactions::answer(context, header, body, hung_up, output).await?,
         other => anyhow::bail!("{other:?} is not supported"),
     }
     Ok(())

@@ -1,10 +1,11 @@
 use bytes::Bytes;
+use tierlog_broker::transactions::Claim;
 use tierlog_broker::{Acks, Produced, Refusal};
 use tierlog_hot::batch::{self, Codec};
 use tierlog_wire::messages::produce_response::{
     BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
 };
-use tierlog_wire::messages::{InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse};
+use tierlog_wire::messages::{ProduceRequest, ProduceResponse};
 use tierlog_wire::{Header, ResponseError, WireError, decode_request, encode_response};
 
 use super::{Context, Output, error_code, error_message, text};
@@ -35,6 +36,8 @@ pub async fn produce(context: &Context, header: Header, mut body: Bytes) -> anyh
     let header = Header { client_id: None, ..header };
     let mut pending = PendingProduce { header, response: ProduceResponse::default(), unsettled: Vec::new(), weight: 1 };
 
+    let claim =
+        Claim { transactional_id: request.transactional_id.as_ref().map(|id| id.as_str()), produce_version: version };
     for data in request.topic_data {
         let by_id = version >= FIRST_VERSION_WITH_TOPIC_IDS;
         let topic = if by_id { broker.topic_by_id(data.topic_id) } else { broker.topic(&data.name) };
@@ -46,7 +49,7 @@ pub async fn produce(context: &Context, header: Header, mut body: Bytes) -> anyh
                 _ if version < FIRST_VERSION_WITH_ZSTD && is_zstd(&batch) => {
                     Err(Refusal::new(ResponseError::UnsupportedCompressionType, "zstd needs Produce version 7"))
                 }
-                (Ok(acks), Ok(topic)) => broker.produce(topic, partition.index, batch, *acks).await,
+                (Ok(acks), Ok(topic)) => broker.produce(topic, partition.index, batch, *acks, claim).await,
             };
             if let (Ok(Acks::None), Err(refusal)) = (&acks, &outcome) {
                 anyhow::bail!("a produce request with acks=0 failed: {refusal}");
@@ -109,20 +112,4 @@ impl PendingProduce {
     pub fn encode(self, output: &mut Output) -> Result<(), WireError> {
         encode_response(&mut output.bytes, &self.header, &self.response)
     }
-}
-
-pub async fn init_producer_id(context: &Context, request: InitProducerIdRequest, _: i16) -> InitProducerIdResponse {
-    let id = if request.transactional_id.is_some() {
-        Err(Refusal::invalid_request("this server does not support transactions"))
-    } else if (request.producer_id.0 == -1) != (request.producer_epoch == -1) {
-        Err(Refusal::invalid_request("a producer id and its epoch go together"))
-    } else {
-        // Clients retry on this code, and give up on a storage error.
-        let retriable = |refusal| Refusal { code: ResponseError::CoordinatorLoadInProgress, ..refusal };
-        context.broker.new_producer_id().await.map_err(retriable)
-    };
-    InitProducerIdResponse::default()
-        .with_error_code(error_code(&id))
-        .with_producer_epoch(if id.is_ok() { 0 } else { -1 })
-        .with_producer_id(id.unwrap_or(-1).into())
 }

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut};
 
-use crate::{Committed, OffsetKey};
+use super::{Committed, OffsetKey};
 
 const KEY_VERSION: i16 = 1;
 const VALUE_VERSION: i16 = 3;

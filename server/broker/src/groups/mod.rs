@@ -5,16 +5,14 @@
 
 use std::sync::Arc;
 
-use tierlog_coordinator::{Committed, OffsetKey, Offsets, partition_of_group};
+use tierlog_coordinator::group::{Committed, OffsetKey, Offsets, partition_of_group};
 use tierlog_hot::batch::{self, BatchBuilder, Codec, Policy};
-use tierlog_settings::{Overrides, TopicConfig};
 use tierlog_tier::{ReadRequest, TierError};
 use tierlog_wire::ResponseError;
 use tokio::sync::Mutex;
 
-use crate::{Acks, Broker, Partition, Produced, Refusal, Topic};
+use crate::{Acks, Broker, OFFSETS_TOPIC, Partition, Produced, Refusal, Topic};
 
-pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 const PARTITIONS: usize = 4;
 const BATCH_BYTES: usize = 512 << 10;
 /// Every stored offset repeats its group's name.
@@ -24,25 +22,9 @@ const MAX_OFFSETS_PER_PARTITION: usize = 250_000;
 const SLACK_RECORDS: i64 = 50_000;
 
 #[derive(Default)]
-pub(crate) struct GroupOffsets([Mutex<Offsets>; PARTITIONS]);
+pub(crate) struct Groups([Mutex<Offsets>; PARTITIONS]);
 
 type Update = (OffsetKey, Option<Committed>);
-
-pub(crate) fn topic_shape() -> (usize, Overrides) {
-    let settings = [("cleanup.policy", "compact"), ("segment.bytes", "16777216"), ("flush.policy", "auto")];
-    (PARTITIONS, settings.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
-}
-
-/// Neither eviction nor the cleaner may take the local copy away.
-pub(crate) fn kept_on_disk(config: TopicConfig) -> TopicConfig {
-    TopicConfig {
-        local_retention_ms: None,
-        local_retention_bytes: None,
-        compact: false,
-        export_enable: false,
-        ..config
-    }
-}
 
 impl Broker {
     /// Each offset comes with its topic and partition.
@@ -61,7 +43,7 @@ impl Broker {
         let offsets: Vec<_> = offsets.into_iter().map(keyed).collect();
         let topic = self.ensure_topic(OFFSETS_TOPIC).await?;
         let shard = partition_of_group(group, PARTITIONS);
-        let mut state = self.group_offsets.0[shard].lock().await;
+        let mut state = self.groups.0[shard].lock().await;
         let added = offsets.iter().filter(|(key, _)| state.get(key).is_none()).count();
         if state.iter().len() + added > MAX_OFFSETS_PER_PARTITION {
             return Err(Refusal::new(ResponseError::InvalidCommitOffsetSize, "too many offsets are stored"));
@@ -80,16 +62,18 @@ impl Broker {
         if let Ok(topic) = self.topic(OFFSETS_TOPIC) {
             topic.partition(shard as i32)?.log.check_usable()?;
         }
-        let state = self.group_offsets.0[shard].lock().await;
+        let state = self.groups.0[shard].lock().await;
         Ok(state.of_group(group).map(|(key, committed)| (key.clone(), committed.clone())).collect())
     }
 
-    pub(crate) async fn remove_group_offsets(
-        &self,
-        condemned: impl Fn(&OffsetKey, &Committed) -> bool,
-    ) -> Result<(), Refusal> {
+    /// Removes what groups have committed for a topic that has been deleted.
+    pub(crate) async fn forget_topic_offsets(self: &Arc<Self>, name: &str) -> Result<(), Refusal> {
+        self.remove_group_offsets(|key, _| key.topic == name).await
+    }
+
+    async fn remove_group_offsets(&self, condemned: impl Fn(&OffsetKey, &Committed) -> bool) -> Result<(), Refusal> {
         let Ok(topic) = self.topic(OFFSETS_TOPIC) else { return Ok(()) };
-        for (shard, state) in self.group_offsets.0.iter().enumerate() {
+        for (shard, state) in self.groups.0.iter().enumerate() {
             let mut state = state.lock().await;
             let removals = state.iter().filter(|(key, committed)| condemned(key, committed));
             let removals = removals.map(|(key, _)| (key.clone(), None)).collect();
@@ -108,11 +92,11 @@ impl Broker {
     }
 
     /// A partition that cannot be read goes offline, and with it the groups that it holds.
-    pub(crate) async fn load_group_offsets(&self) {
+    pub(crate) async fn start_groups(self: &Arc<Self>) {
         let Ok(topic) = self.topic(OFFSETS_TOPIC) else { return };
         for partition in topic.online() {
             match load(partition).await {
-                Ok(offsets) => *self.group_offsets.0[partition.index as usize].lock().await = offsets,
+                Ok(offsets) => *self.groups.0[partition.index as usize].lock().await = offsets,
                 Err(reason) => {
                     tracing::error!(topic = OFFSETS_TOPIC, partition = partition.index, %reason, "a partition is offline");
                     partition.log.fail(TierError::Refused(reason.message));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use tierlog_broker::Refusal;
-use tierlog_coordinator::{Committed, OffsetKey};
+use tierlog_coordinator::group::{Committed, OffsetKey};
 use tierlog_wire::ResponseError;
 use tierlog_wire::messages::find_coordinator_response::Coordinator;
 use tierlog_wire::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
@@ -154,4 +154,22 @@ pub async fn offset_fetch(context: &Context, request: OffsetFetchRequest, versio
         );
     }
     OffsetFetchResponse::default().with_groups(groups)
+}
+
+/// Answers one of this module's APIs. `_hung_up` completes when the client has left.
+pub async fn answer(
+    context: &Context,
+    header: &tierlog_wire::Header,
+    mut body: bytes::Bytes,
+    _hung_up: impl Future<Output = ()>,
+    output: &mut super::Output,
+) -> anyhow::Result<()> {
+    use tierlog_wire::messages::ApiKey;
+    match header.api_key {
+        ApiKey::FindCoordinator => reply!(find_coordinator, context, header, body, output),
+        ApiKey::OffsetCommit => reply!(offset_commit, context, header, body, output),
+        ApiKey::OffsetFetch => reply!(offset_fetch, context, header, body, output),
+        other => anyhow::bail!("{other:?} is not supported"),
+    }
+    Ok(())
 }

@@ -1,0 +1,1 @@
+//! Adopts the topics of a stopped Kafka broker.

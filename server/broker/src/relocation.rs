@@ -1,0 +1,1 @@
+//! Moves a partition to another data directory.

@@ -1,0 +1,1 @@
+//! The whole broker under faults, from a seed.

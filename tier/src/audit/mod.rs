@@ -1,0 +1,1 @@
+//! Checks a bucket without writing to it.

@@ -1,0 +1,1 @@
+//! Fills an empty log with history from elsewhere.
