@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 
 use crate::Overrides;
+use crate::coordinators::{GroupConfig, TransactionConfig};
 use crate::error::{SettingError, quoted, refuse};
 use crate::layers::{Layers, Source};
 use crate::listeners::{self, Address};
 use crate::setting::items;
 
 /// Ten years: never in practice, yet safe to add to a clock reading.
-const NEVER_MS: u64 = 10 * 365 * 24 * 3_600_000;
+pub(crate) const NEVER_MS: u64 = 10 * 365 * 24 * 3_600_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BrokerConfig {
@@ -44,6 +45,10 @@ pub struct BrokerConfig {
     pub list_offsets_timeout_ms: u64,
     pub offset_metadata_max_bytes: usize,
     pub offsets_retention_ms: i64,
+    pub groups: GroupConfig,
+    pub transactions: TransactionConfig,
+    pub fetch_session_slots: usize,
+    pub describe_partition_limit: usize,
     pub cleaner_enable: bool,
     pub cleaner_backoff_ms: u64,
     pub cleaner_buffer_bytes: usize,
@@ -97,6 +102,10 @@ impl BrokerConfig {
             list_offsets_timeout_ms: NEVER_MS.min(layers.get("remote.list.offsets.request.timeout.ms")),
             offset_metadata_max_bytes: layers.get("offset.metadata.max.bytes"),
             offsets_retention_ms: layers.get::<i64>("offsets.retention.minutes") * 60_000,
+            groups: GroupConfig::new(&layers)?,
+            transactions: TransactionConfig::new(&layers),
+            fetch_session_slots: layers.get("max.incremental.fetch.session.cache.slots"),
+            describe_partition_limit: layers.get("max.request.partition.size.limit"),
             cleaner_enable: layers.get("log.cleaner.enable"),
             cleaner_backoff_ms: NEVER_MS.min(layers.get("log.cleaner.backoff.ms")),
             cleaner_buffer_bytes: usize::try_from(layers.get::<u64>("log.cleaner.dedupe.buffer.size"))

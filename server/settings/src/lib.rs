@@ -5,6 +5,7 @@
 
 mod broker;
 mod catalogue;
+mod coordinators;
 mod describe;
 mod edit;
 mod error;
@@ -20,6 +21,7 @@ mod topic;
 use std::collections::BTreeMap;
 
 pub use broker::BrokerConfig;
+pub use coordinators::{GroupConfig, MigrationPolicy, TransactionConfig};
 pub use describe::Described;
 pub use error::SettingError;
 pub use listeners::Address;

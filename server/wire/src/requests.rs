@@ -6,7 +6,7 @@
 use crate::ApiRange;
 use crate::messages::*;
 use crate::protocol::{Message, Request};
-use crate::shape::Shape::{Array, Blob, Since, Struct, Tagged, Text, Until};
+use crate::shape::Shape::{Array, Blob, Optional, Since, Struct, Tagged, Text, Until};
 use crate::shape::{BOOL, I8, I16, I32, I64, Shape, UUID};
 
 /// A request that can be decoded from untrusted bytes.
@@ -37,6 +37,7 @@ macro_rules! requests {
 
 /// A topic's name and some of its partition numbers.
 const TOPIC_PARTITIONS: Shape = Struct(&[Text, Array(&I32)]);
+const TOPIC_ID_PARTITIONS: Shape = Struct(&[UUID, Array(&I32)]);
 const SETTING: Shape = Struct(&[Text, Text]);
 const FETCH_PARTITION: Shape = Struct(&[
     I32,
@@ -105,4 +106,40 @@ requests! {
         BOOL,
     ];
     DescribeCluster(DescribeClusterRequest) = [BOOL, Since(1, &I8), Since(2, &BOOL)];
+    JoinGroup(JoinGroupRequest) = [
+        Text, I32, Since(1, &I32), Text, Since(5, &Text), Text, Array(&Struct(&[Text, Blob])), Since(8, &Text),
+    ];
+    SyncGroup(SyncGroupRequest) = [
+        Text, I32, Text, Since(3, &Text), Since(5, &Text), Since(5, &Text), Array(&Struct(&[Text, Blob])),
+    ];
+    Heartbeat(HeartbeatRequest) = [Text, I32, Text, Since(3, &Text)];
+    LeaveGroup(LeaveGroupRequest) = [Text, Until(2, &Text), Since(3, &Array(&Struct(&[Text, Text, Since(5, &Text)])))];
+    DescribeGroups(DescribeGroupsRequest) = [Array(&Text), Since(3, &BOOL)];
+    ListGroups(ListGroupsRequest) = [Since(4, &Array(&Text)), Since(5, &Array(&Text))];
+    DeleteGroups(DeleteGroupsRequest) = [Array(&Text)];
+    OffsetDelete(OffsetDeleteRequest) = [Text, Array(&Struct(&[Text, Array(&Struct(&[I32]))]))];
+    ConsumerGroupHeartbeat(ConsumerGroupHeartbeatRequest) = [
+        Text, Text, I32, Text, Text, I32, Array(&Text), Since(1, &Text), Text, Array(&TOPIC_ID_PARTITIONS),
+    ];
+    ConsumerGroupDescribe(ConsumerGroupDescribeRequest) = [Array(&Text), BOOL];
+    AddPartitionsToTxn(AddPartitionsToTxnRequest) = [
+        Since(4, &Array(&Struct(&[Text, I64, I16, BOOL, Array(&TOPIC_PARTITIONS)]))),
+        Until(3, &Text), Until(3, &I64), Until(3, &I16), Until(3, &Array(&TOPIC_PARTITIONS)),
+    ];
+    AddOffsetsToTxn(AddOffsetsToTxnRequest) = [Text, I64, I16, Text];
+    EndTxn(EndTxnRequest) = [Text, I64, I16, BOOL];
+    WriteTxnMarkers(WriteTxnMarkersRequest) = [Array(&Struct(&[I64, I16, BOOL, Array(&TOPIC_PARTITIONS), I32]))];
+    TxnOffsetCommit(TxnOffsetCommitRequest) = [
+        Text, Text, I64, I16, Since(3, &I32), Since(3, &Text), Since(3, &Text),
+        Array(&Struct(&[Text, Array(&Struct(&[I32, I64, Since(2, &I32), Text]))])),
+    ];
+    DescribeProducers(DescribeProducersRequest) = [Array(&TOPIC_PARTITIONS)];
+    DescribeTransactions(DescribeTransactionsRequest) = [Array(&Text)];
+    ListTransactions(ListTransactionsRequest) = [Array(&Text), Array(&I64), Since(1, &I64), Since(2, &Text)];
+    DescribeTopicPartitions(DescribeTopicPartitionsRequest) = [
+        Array(&Struct(&[Text])), I32, Optional(&Struct(&[Text, I32])),
+    ];
+    AlterReplicaLogDirs(AlterReplicaLogDirsRequest) = [Array(&Struct(&[Text, Array(&TOPIC_PARTITIONS)]))];
+    ListPartitionReassignments(ListPartitionReassignmentsRequest) = [I32, Array(&TOPIC_PARTITIONS)];
+    DescribeAcls(DescribeAclsRequest) = [I8, Text, I8, Text, Text, I8, I8];
 }

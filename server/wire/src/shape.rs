@@ -20,6 +20,8 @@ pub enum Shape {
     Array(&'static Shape),
     /// Fields in order, followed in flexible versions by tagged fields.
     Struct(&'static [Shape]),
+    /// A struct that may be null, behind a byte that is 1 if it is there.
+    Optional(&'static Shape),
     /// A field that exists from this version on.
     Since(i16, &'static Shape),
     /// A field that exists up to and including this version.
@@ -87,6 +89,10 @@ impl<'a> Walk<'a> {
                 fields.iter().try_for_each(|field| self.value(field))?;
                 if self.flexible { self.tagged_fields(fields) } else { Ok(()) }
             }
+            Shape::Optional(present) => match self.take()? {
+                [1] => self.value(present),
+                _ => Ok(()),
+            },
             Shape::Since(first, field) if self.version >= first => self.value(field),
             Shape::Until(last, field) if self.version <= last => self.value(field),
             Shape::Since(..) | Shape::Until(..) | Shape::Tagged(..) => Ok(()),

@@ -99,6 +99,11 @@ impl Sample {
                     self.tagged_fields(fields);
                 }
             }
+            Shape::Optional(present) if self.rng.bool() => {
+                self.bytes.push(1);
+                self.value(present);
+            }
+            Shape::Optional(_) => self.bytes.push(0xff),
             Shape::Since(first, field) if self.version >= first => self.value(field),
             Shape::Until(last, field) if self.version <= last => self.value(field),
             Shape::Since(..) | Shape::Until(..) | Shape::Tagged(..) => {}

@@ -1,5 +1,6 @@
 //! Broker settings that are acted on. The defaults of topic settings are in the topic table.
 
+use crate::coordinators::{RANGE_CLASS, UNIFORM_CLASS};
 use crate::setting::Kind::{Bool, Class, Int, List, Long, Text};
 use crate::setting::{Rule, Setting, effective};
 
@@ -71,6 +72,72 @@ pub(super) static SETTINGS: &[Setting] = &[
         .min(1),
     effective("offset.metadata.max.bytes", Int, "Largest note on a committed offset.").default("4096").min(0),
     effective("offsets.retention.minutes", Int, "How long a committed offset is kept.").default("10080").min(1),
+    effective(
+        "group.initial.rebalance.delay.ms",
+        Int,
+        "Wait for more members before a classic group's first assignment.",
+    )
+    .default("3000")
+    .min(0),
+    effective("group.min.session.timeout.ms", Int, "Shortest session time-out that a classic member may ask for.")
+        .default("6000"),
+    effective("group.max.session.timeout.ms", Int, "Longest session time-out that a classic member may ask for.")
+        .default("1800000"),
+    effective("group.max.size", Int, "Most members of a classic group.").default("2147483647").min(1),
+    effective("group.consumer.session.timeout.ms", Int, "Silence after which a consumer-protocol member is removed.")
+        .default("45000")
+        .min(1),
+    effective("group.consumer.min.session.timeout.ms", Int, "If set, a lower bound on the session time-out.").min(1),
+    effective("group.consumer.max.session.timeout.ms", Int, "If set, an upper bound on the session time-out.").min(1),
+    effective("group.consumer.heartbeat.interval.ms", Int, "Time between heartbeats of consumer-protocol members.")
+        .default("5000")
+        .min(1),
+    effective("group.consumer.min.heartbeat.interval.ms", Int, "If set, a lower bound on the heartbeat interval.")
+        .min(1),
+    effective("group.consumer.max.heartbeat.interval.ms", Int, "If set, an upper bound on the heartbeat interval.")
+        .min(1),
+    effective("group.consumer.max.size", Int, "Most members of a consumer-protocol group.")
+        .default("2147483647")
+        .min(1),
+    effective("group.consumer.assignors", List, "Server-side assignors on offer; the first is the default.")
+        .default("uniform,range")
+        .one_of(&["uniform", "range", UNIFORM_CLASS, RANGE_CLASS]),
+    effective("group.consumer.migration.policy", Text, "Which way a group with members may change protocol.")
+        .default("bidirectional")
+        .one_of(&["bidirectional", "upgrade", "downgrade", "disabled"]),
+    effective("offsets.retention.check.interval.ms", Long, "Time between checks for expired offsets.")
+        .default("600000")
+        .min(1),
+    effective("transaction.max.timeout.ms", Int, "Longest time-out that a transactional producer may ask for.")
+        .default("900000")
+        .min(1),
+    effective("transactional.id.expiration.ms", Int, "How long an idle transactional id is remembered.")
+        .default("604800000")
+        .min(1),
+    effective(
+        "transaction.abort.timed.out.transaction.cleanup.interval.ms",
+        Int,
+        "Time between checks for timed-out transactions.",
+    )
+    .default("10000")
+    .min(1),
+    effective(
+        "transaction.remove.expired.transaction.cleanup.interval.ms",
+        Int,
+        "Time between checks for expired transactional ids.",
+    )
+    .default("3600000")
+    .min(1),
+    effective(
+        "max.incremental.fetch.session.cache.slots",
+        Int,
+        "Most fetch sessions; further consumers send full fetches.",
+    )
+    .default("1000")
+    .min(0),
+    effective("max.request.partition.size.limit", Int, "Most partitions in one page of DescribeTopicPartitions.")
+        .default("2000")
+        .min(1),
     effective("socket.request.max.bytes", Int, "Largest request.").default("104857600").min(1),
     effective(
         "queued.max.request.bytes",
