@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-pub use os::{lower_thread_priority, raise_open_file_limit, send_file};
+pub use os::{limit_allocator_arenas, lower_thread_priority, raise_open_file_limit, send_file};
 pub use real::RealDisk;
 
 /// Marks a file that [`replace`] has not finished.

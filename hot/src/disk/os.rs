@@ -55,6 +55,17 @@ pub fn raise_open_file_limit() {
     }
 }
 
+/// Caps glibc's malloc arenas at one per core, and at eight. Left alone it keeps up to eight per core, each holding on
+/// to what its threads freed, which triples peak memory under compaction. Call it before starting threads.
+pub fn limit_allocator_arenas() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        let arenas = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8));
+        // SAFETY: the call takes no pointer, and only sets a limit inside the allocator, under its own lock.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, arenas as libc::c_int) };
+    }
+}
+
 #[cfg(target_os = "linux")]
 mod linux {
     use std::fs::File;

@@ -1,5 +1,6 @@
 //! A bucket that misbehaves on demand and a partition over it, for this crate's tests and those of the crates above.
 
+pub mod inline;
 mod rig;
 mod store;
 

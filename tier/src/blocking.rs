@@ -1,0 +1,17 @@
+//! Work that may wait for the disk, or hog a core.
+
+use tokio::task::JoinHandle;
+
+/// Runs work that may wait for the disk away from the async threads. It carries on if the caller goes away.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    crate::joined(spawn_blocking(work)).await
+}
+
+/// Like tokio's, except that a simulation can keep the work on its own thread.
+pub fn spawn_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    #[cfg(any(test, feature = "testing"))]
+    if crate::testing::inline::is_on() {
+        return tokio::spawn(crate::testing::inline::run(work));
+    }
+    tokio::task::spawn_blocking(work)
+}
