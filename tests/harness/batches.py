@@ -8,10 +8,12 @@ import crc32c
 from kafka import codec
 from kafka.record.default_records import DefaultRecordBatch
 
-from .codec import unsigned_varint
+from .codec import Message, unsigned_varint
 from .events import Event
 
 HEADER_BYTES = 61
+# Bits of a batch's attributes.
+LOG_APPEND_TIME, TRANSACTIONAL, CONTROL = 8, 16, 32
 
 # Each codec's number in a batch's attributes, and its compressor.
 CODECS: dict[str, tuple[int, Callable[[bytes], bytes]]] = {
@@ -98,6 +100,26 @@ class Batch(NamedTuple):
         return self.data[22] & 7
 
     @property
+    def flags(self) -> int:
+        return self.data[22] & ~7
+
+    @property
+    def producer_id(self) -> int:
+        return int.from_bytes(self.data[43:51], signed=True)
+
+    @property
+    def producer_epoch(self) -> int:
+        return int.from_bytes(self.data[51:53], signed=True)
+
+    @property
+    def marker(self) -> str | None:
+        """Either "commit" or "abort". None for data, and for a marker that compaction emptied."""
+        if not self.flags & CONTROL or len(self.data) == HEADER_BYTES:
+            return None
+        ((_, record),) = self.records()
+        return "commit" if record.key[3] else "abort"
+
+    @property
     def as_sent(self) -> bytes:
         """The batch without the base offset and leader epoch that the server stamps on it."""
         return bytes(8) + self.data[8:12] + b"\xff" * 4 + self.data[16:]
@@ -116,3 +138,18 @@ def split(data: bytes) -> list[Batch]:
         batches.append(Batch(data[at:end]))
         at = end
     return batches
+
+
+def committed(batches: Iterable[Batch], aborted: Iterable[Message]) -> list[Batch]:
+    """The batches of one read_committed reply that a consumer hands on, by Java's rule."""
+    upcoming = sorted((each["first_offset"], each["producer_id"]) for each in aborted)
+    aborting, kept = set(), []
+    for each in batches:
+        while upcoming and upcoming[0][0] < each.end_offset:
+            aborting.add(upcoming.pop(0)[1])
+        if each.marker == "abort":
+            aborting.discard(each.producer_id)
+        is_aborted = each.flags & TRANSACTIONAL and each.producer_id in aborting
+        if not each.flags & CONTROL and not is_aborted:
+            kept.append(each)
+    return kept

@@ -1,4 +1,4 @@
-"""Kafka messages as dicts, driven by the JSON schemas that kafka-python ships.
+"""Kafka messages as dicts, driven by Kafka's JSON schemas.
 
 kafka-python's own codec forgives leftover bytes and misplaced nulls, which a test must not.
 Field names are in snake case. Encoding fills in defaults and drops the fields that a version
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from kafka.protocol.schemas import load_json
+from . import schemas
 
 Message = dict[str, Any]
 
@@ -42,10 +42,10 @@ class Schema:
 @cache
 def schema(message: str, version: int) -> Schema:
     """`message` is a name such as "FetchRequest"."""
-    spec = load_json(message)
+    spec = schemas.load(message)
     flexible = _covers(spec["flexibleVersions"], version)
     names = frozenset(_names(spec["fields"]))
-    return Schema(spec["apiKey"], flexible, _fields(spec["fields"], version), names)
+    return Schema(spec.get("apiKey", -1), flexible, _fields(spec["fields"], version), names)
 
 
 def _covers(versions: str, version: int) -> bool:
@@ -58,7 +58,7 @@ def _covers(versions: str, version: int) -> bool:
 
 
 def _snake_case(name: str) -> str:
-    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
 
 def _names(specs: list[Message]) -> list[str]:
@@ -138,7 +138,10 @@ class Encoder:
             self._length(raw, ">h" if field.kind == "string" else ">i")
             self.data += raw or b""
         else:
-            self._struct(field.fields, value)
+            if field.nullable and not field.is_array:
+                self.data += b"\xff" if value is None else b"\1"
+            if value is not None:
+                self._struct(field.fields, value)
 
     def _length(self, value: Any, layout: str) -> None:
         length, start = -1 if value is None else len(value), len(self.data)
@@ -180,7 +183,8 @@ class Decoder:
         if field.kind == "uuid":
             return uuid.UUID(bytes=self._take(16))
         if field.kind not in ("string", "bytes", "records"):
-            return self.struct(field.fields)
+            is_null = field.nullable and not field.is_array and self.fixed(">b") < 0
+            return None if is_null else self.struct(field.fields)
         length = self._length(field, ">h" if field.kind == "string" else ">i")
         if length is None:
             return None

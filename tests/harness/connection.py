@@ -1,5 +1,6 @@
 """One Kafka connection that sends exactly what it is told to, and never retries."""
 
+import select
 import socket
 import struct
 from collections import deque
@@ -56,6 +57,10 @@ class Connection:
 
     def read_frame(self) -> bytes:
         return self._read(int.from_bytes(self._read(4)))
+
+    def has_reply(self, seconds: float = 0) -> bool:
+        """Whether the server sends anything, or hangs up, within that time."""
+        return bool(select.select([self.socket], [], [], seconds)[0])
 
     def is_closed_by_server(self) -> bool:
         """Waits for the next byte, and says whether the connection ended instead."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from .batches import Batch, batch, split
+from .batches import Batch, batch, committed, split
 from .codec import Message
 from .connection import Connection
 from .errors import Error
@@ -15,9 +15,17 @@ from .wait import wait_until
 # ListOffsets' sentinels.
 LATEST, EARLIEST, MAX_TIMESTAMP, EARLIEST_LOCAL, LATEST_TIERED = -1, -2, -3, -4, -5
 # Kinds of config resource.
-TOPIC, BROKER = 2, 4
+TOPIC, BROKER, BROKER_LOGGER, GROUP = 2, 4, 8, 32
 # IncrementalAlterConfigs' operations.
 SET, DELETE, APPEND, SUBTRACT = range(4)
+
+# What a coordinator answers until it is ready, or has finished the step before.
+NOT_YET = {
+    Error.COORDINATOR_LOAD_IN_PROGRESS,
+    Error.COORDINATOR_NOT_AVAILABLE,
+    Error.NOT_COORDINATOR,
+    Error.CONCURRENT_TRANSACTIONS,
+}
 
 
 class KafkaError(Exception):
@@ -35,6 +43,16 @@ def checked(reply: Message) -> Message:
 def only(items: list[Message]) -> Message:
     (item,) = items
     return item
+
+
+def error_codes(value: Any) -> set[int]:
+    """Every error code in a reply, at any depth, but for NONE."""
+    if isinstance(value, list):
+        return {code for item in value for code in error_codes(item)}
+    if not isinstance(value, dict):
+        return set()
+    own = {code for name, code in value.items() if name.endswith("error_code") and code}
+    return own | error_codes(list(value.values()))
 
 
 def config_entries(configs: Mapping[str, object] | None) -> list[Message]:
@@ -68,6 +86,15 @@ def fetched(reply: Message) -> list[Message]:
 class RawClient(Connection):
     """Methods that return a reply leave its error code to the caller. The others raise."""
 
+    def settled(self, api: str, version: int, /, **body: Any) -> Message:
+        """Repeats a request while any part of its reply is one of NOT_YET."""
+
+        def attempt() -> Message | None:
+            reply = self.call(api, version, **body)
+            return None if error_codes(reply) & NOT_YET else reply
+
+        return wait_until(attempt, f"a final answer to {api}", interval=0.005)
+
     def create_topic(
         self, configs: Mapping[str, object] | None = None, partitions: int = 1, name: str = ""
     ) -> str:
@@ -96,6 +123,10 @@ class RawClient(Connection):
         )
         return only(reply["topics"])
 
+    def topic_id(self, topic: str) -> uuid.UUID:
+        found: uuid.UUID = checked(self.metadata(topic))["topic_id"]
+        return found
+
     def leader_epoch(self, topic: str) -> int:
         return int(checked(self.metadata(topic))["partitions"][0]["leader_epoch"])
 
@@ -113,11 +144,7 @@ class RawClient(Connection):
         return only(reply["responses"])
 
     def new_producer_id(self) -> int:
-        def attempt() -> Message | None:
-            reply = self.call("InitProducerId", 4, transactional_id=None)
-            return None if reply["error_code"] == Error.COORDINATOR_LOAD_IN_PROGRESS else reply
-
-        return int(checked(wait_until(attempt, "a producer id"))["producer_id"])
+        return int(checked(self.settled("InitProducerId", 4, transactional_id=None))["producer_id"])
 
     def produce(
         self, topic: str, data: bytes | None, partition: int = 0, acks: int = -1
@@ -161,8 +188,35 @@ class RawClient(Connection):
             raise AssertionError(f"offsets of {topic}-{partition} have gaps or repeats")
         return [event for _, event in records]
 
+    def read_committed(
+        self, topic: str, start: int = 0, partition: int = 0, **options: Any
+    ) -> list[Event]:
+        """What a read_committed consumer gets from `start` to the present last stable offset."""
+        found: list[Event] = []
+        end = self.stable_offset(topic, partition)
+
+        def next_reply() -> Message | None:
+            reply = checked(self.fetch(topic, start, partition, isolation_level=1, **options))
+            return reply if split(reply["records"]) else None
+
+        while start < end:
+            reply = wait_until(next_reply, f"records of {topic}-{partition} at {start}")
+            batches = split(reply["records"])
+            for each in committed(batches, reply["aborted_transactions"] or []):
+                found += [event for offset, event in each.records() if offset >= start]
+            start = batches[-1].end_offset
+        return found
+
+    def stable_offset(self, topic: str, partition: int = 0) -> int:
+        return int(checked(self.list_offset(topic, LATEST, partition, isolation_level=1))["offset"])
+
     def list_offset(
-        self, topic: str, timestamp: int, partition: int = 0, current_leader_epoch: int = -1
+        self,
+        topic: str,
+        timestamp: int,
+        partition: int = 0,
+        current_leader_epoch: int = -1,
+        **options: Any,
     ) -> Message:
         asked = {
             "partition_index": partition,
@@ -170,7 +224,7 @@ class RawClient(Connection):
             "current_leader_epoch": current_leader_epoch,
         }
         topics = [{"name": topic, "partitions": [asked]}]
-        reply = self.call("ListOffsets", 9, replica_id=-1, topics=topics)
+        reply = self.call("ListOffsets", 9, replica_id=-1, topics=topics, **options)
         return only(only(reply["topics"])["partitions"])
 
     def offset(self, topic: str, timestamp: int, partition: int = 0) -> int:
@@ -186,3 +240,22 @@ class RawClient(Connection):
         topics = [{"name": topic, "partitions": [{"offset": before}]}]
         reply = self.call("DeleteRecords", 2, topics=topics, timeout_ms=20_000)
         return only(only(reply["topics"])["partitions"])
+
+    def commit(
+        self, group: str, topic: str, offset: int, partition: int = 0, **sender: Any
+    ) -> Message:
+        """Without a `sender` (member_id, generation_id_or_member_epoch), from outside the group."""
+        self.settled("FindCoordinator", 3, key=group)
+        asked = {"partition_index": partition, "committed_offset": offset}
+        topics = [{"name": topic, "partitions": [asked]}]
+        reply = self.settled("OffsetCommit", 9, group_id=group, topics=topics, **sender)
+        return only(only(reply["topics"])["partitions"])
+
+    def committed_offsets(self, group: str) -> dict[tuple[str, int], int]:
+        self.settled("FindCoordinator", 3, key=group)
+        reply = checked(self.settled("OffsetFetch", 7, group_id=group, topics=None))
+        return {
+            (topic["name"], partition["partition_index"]): partition["committed_offset"]
+            for topic in reply["topics"]
+            for partition in topic["partitions"]
+        }
