@@ -2,6 +2,7 @@
 
 mod os;
 mod real;
+mod watched;
 
 use std::fmt::Debug;
 use std::io;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 pub use os::{limit_allocator_arenas, lower_thread_priority, raise_open_file_limit, send_file};
 pub use real::RealDisk;
+pub use watched::{Health, WatchedDisk};
 
 /// Marks a file that [`replace`] has not finished.
 pub const TEMPORARY_SUFFIX: &str = ".tmp";

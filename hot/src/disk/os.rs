@@ -91,9 +91,19 @@ mod linux {
     }
 
     pub fn prefetch(file: &File, range: Range<u64>) {
+        advise(file, range, libc::POSIX_FADV_WILLNEED);
+    }
+
+    /// Drops the file's clean pages from the page cache.
+    pub fn forget_cached(file: &File) {
+        advise(file, 0..0, libc::POSIX_FADV_DONTNEED);
+    }
+
+    /// An empty range reaches to the end of the file.
+    fn advise(file: &File, range: Range<u64>, advice: libc::c_int) {
         let (start, len) = (range.start as libc::off_t, (range.end - range.start) as libc::off_t);
         // SAFETY: the call takes no pointer, and is only advice.
-        unsafe { libc::posix_fadvise(file.as_raw_fd(), start, len, libc::POSIX_FADV_WILLNEED) };
+        unsafe { libc::posix_fadvise(file.as_raw_fd(), start, len, advice) };
     }
 
     /// Makes the calling thread give way to the process's other threads.
@@ -126,6 +136,8 @@ mod portable {
     }
 
     pub fn prefetch(_: &File, _: Range<u64>) {}
+
+    pub fn forget_cached(_: &File) {}
 
     /// Priorities are per process here, so there is nothing to lower.
     pub fn lower_thread_priority() {}
@@ -161,6 +173,7 @@ mod tests {
         }
 
         portable::prefetch(&file, 0..100);
+        portable::forget_cached(&file);
         for read in [read_cached_at, portable::read_cached_at] {
             let mut buffer = [0; 8];
             assert!(!read(&file, &mut buffer, 300) || buffer == contents[300..308]);

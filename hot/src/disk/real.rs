@@ -92,7 +92,8 @@ impl DiskFile for File {
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.sync_data()
+        // Pages that could not be written count as clean afterwards; the next start must not take them for stored.
+        self.sync_data().inspect_err(|_| os::forget_cached(self))
     }
 
     fn map(&self) -> io::Result<Bytes> {

@@ -53,6 +53,16 @@ impl MemoryDisk {
         self.meter.is_full.store(is_full, Ordering::SeqCst);
     }
 
+    /// The size of all files under `dir`.
+    pub fn bytes_under(&self, dir: &Path) -> u64 {
+        under(&self.names.lock().current, dir).map(|(_, file)| file.contents.lock().0.len() as u64).sum()
+    }
+
+    /// How much of a file is sure to outlast a power cut.
+    pub fn durable_bytes(&self, path: &Path) -> u64 {
+        self.names.lock().durable.get(path).map_or(0, |file| file.contents.lock().1 as u64)
+    }
+
     /// Changes a file's bytes behind tierlog's back.
     pub fn tamper(&self, path: &Path, edit: impl FnOnce(&mut Vec<u8>)) {
         let file = self.names.lock().current[path].clone();
@@ -87,6 +97,10 @@ impl MemoryDisk {
     }
 }
 
+fn under<'a>(files: &'a Files, dir: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a Arc<MemoryFile>)> {
+    files.range(dir.to_path_buf()..).take_while(move |(path, _)| path.starts_with(dir))
+}
+
 impl Disk for MemoryDisk {
     fn open(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
         Ok(self.names.lock().current.get(path).ok_or(io::ErrorKind::NotFound)?.clone())
@@ -102,6 +116,15 @@ impl Disk for MemoryDisk {
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let mut names = self.names.lock();
+        if names.dirs.contains(from) {
+            let moved = |path: PathBuf| path.strip_prefix(from).map_or(path.clone(), |rest| to.join(rest));
+            let Names { dirs, current, durable } = &mut *names;
+            *dirs = std::mem::take(dirs).into_iter().map(moved).collect();
+            for files in [current, durable] {
+                *files = std::mem::take(files).into_iter().map(|(path, file)| (moved(path), file)).collect();
+            }
+            return Ok(());
+        }
         let file = names.current.remove(from).ok_or(io::ErrorKind::NotFound)?;
         names.current.insert(to.into(), file);
         Ok(())
@@ -127,15 +150,21 @@ impl Disk for MemoryDisk {
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
         let names = self.names.lock();
         names.dirs.get(dir).ok_or(io::ErrorKind::NotFound)?;
-        let children = names.current.keys().chain(&names.dirs).filter(|path| path.parent() == Some(dir));
+        let children = under(&names.current, dir)
+            .map(|(path, _)| path)
+            .chain(&names.dirs)
+            .filter(|path| path.parent() == Some(dir));
         Ok(children.filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).collect())
     }
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         let Names { current, durable, .. } = &mut *self.names.lock();
-        durable.retain(|path, _| path.parent() != Some(dir));
-        let children = current.iter().filter(|(path, _)| path.parent() == Some(dir));
-        durable.extend(children.map(|(path, file)| (path.clone(), file.clone())));
+        let children = |files: &Files| -> Vec<_> {
+            let children = under(files, dir).filter(|(path, _)| path.parent() == Some(dir));
+            children.map(|(path, file)| (path.clone(), file.clone())).collect()
+        };
+        children(durable).iter().for_each(|(path, _)| drop(durable.remove(path)));
+        durable.extend(children(current));
         Ok(())
     }
 

@@ -1,18 +1,22 @@
 //! The data directories: their locks, whose they are, and the partition directories in them. Everything here blocks.
 
+mod space;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tierlog_cluster::{CommandLog, Metadata, id_text};
-use tierlog_hot::disk::{self, Disk, DiskFile};
+use tierlog_hot::disk::{self, Disk, DiskFile, Health, WatchedDisk};
 use tierlog_hot::format::{self, Document};
 use tierlog_hot::{AtPath, LogError};
 use tokio::sync::Semaphore;
 use uuid::Uuid;
 
 use crate::StartError;
+use crate::jobs::Job;
 
 const LOCK_FILE: &str = ".lock";
 const IDENTITY_FILE: &str = "tierlog.identity";
@@ -25,7 +29,12 @@ const CONCURRENT_FLUSHES: usize = 16;
 pub struct DataDir {
     pub path: PathBuf,
     pub syncs: AtomicU64,
+    /// For lack of space.
+    pub refused_writes: AtomicU64,
     pub(crate) flush_turns: Semaphore,
+    pub(crate) relief: Job,
+    gauge: Mutex<space::Gauge>,
+    health: Arc<Health>,
     disk: Arc<dyn Disk>,
     _lock: Arc<dyn DiskFile>,
 }
@@ -45,7 +54,7 @@ pub(crate) fn open_all(disk: &Arc<dyn Disk>, paths: &[PathBuf]) -> Result<(Vec<A
     let dirs = paths.iter().map(|path| DataDir::lock(disk, path).map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
     let mut logs = Vec::new();
     for dir in &dirs {
-        logs.extend(CommandLog::open(disk.clone(), &dir.path)?.map(|log| (&dir.path, log)));
+        logs.extend(CommandLog::open(dir.disk.clone(), &dir.path)?.map(|log| (&dir.path, log)));
     }
     if let [(first, _), (second, _), ..] = logs[..] {
         let (first, second) = (first.display(), second.display());
@@ -62,9 +71,19 @@ pub(crate) fn open_all(disk: &Arc<dyn Disk>, paths: &[PathBuf]) -> Result<(Vec<A
             )));
         }
     }
-    let fresh = || CommandLog::new(disk.clone(), &dirs[0].path, Metadata::new(id_text(Uuid::new_v4())));
+    let fresh = || CommandLog::new(dirs[0].disk.clone(), &dirs[0].path, Metadata::new(id_text(random_id())));
     let log = log.unwrap_or_else(fresh);
     Ok((dirs, log))
+}
+
+/// `disk`, such that a failed sync takes its directory offline.
+pub(crate) fn watched(disk: Arc<dyn Disk>, dirs: &[Arc<DataDir>]) -> Arc<dyn Disk> {
+    Arc::new(WatchedDisk::new(disk, dirs.iter().map(|dir| dir.health.clone()).collect()))
+}
+
+/// From the generator that a simulation seeds.
+pub(crate) fn random_id() -> Uuid {
+    uuid::Builder::from_random_bytes(fastrand::u128(..).to_be_bytes()).into_uuid()
 }
 
 impl DataDir {
@@ -83,8 +102,23 @@ impl DataDir {
                 "the data directory {shown} is locked: another process is using it, or it is given twice"
             )));
         }
-        let flush_turns = Semaphore::new(CONCURRENT_FLUSHES);
-        Ok(Self { path, syncs: AtomicU64::new(0), flush_turns, disk: disk.clone(), _lock: lock })
+        let health = Health::of(&path);
+        Ok(Self {
+            path,
+            syncs: AtomicU64::new(0),
+            refused_writes: AtomicU64::new(0),
+            flush_turns: Semaphore::new(CONCURRENT_FLUSHES),
+            relief: Job::default(),
+            gauge: Mutex::default(),
+            disk: Arc::new(WatchedDisk::new(disk.clone(), vec![health.clone()])),
+            health,
+            _lock: lock,
+        })
+    }
+
+    /// Why the directory is offline until the next start: a sync in it has failed.
+    pub fn failure(&self) -> Option<&str> {
+        self.health.failure()
     }
 
     /// Marks the directory as this service's.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tierlog_tier::{TierError, TieredLog, blocking};
 use tierlog_wire::ResponseError;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
 use crate::jobs::PartitionJobs;
 use crate::{DataDir, Refusal};
@@ -22,11 +22,14 @@ pub struct Partition {
     pub data_dir: Arc<DataDir>,
     pub(crate) jobs: PartitionJobs,
     high_watermark: AtomicI64,
+    /// Where the latest transaction marker of this process ends.
+    pub(crate) marker_end_offset: AtomicI64,
     parked_fetches: Mutex<Vec<Weak<Notify>>>,
     flush_requests: Mutex<FlushRequests>,
-    flushed: watch::Sender<Flushed>,
+    flushed: Mutex<Flushed>,
+    flush_news: Notify,
     has_flush_timer: AtomicBool,
-    /// Told when a segment has been sealed.
+    /// Told when a segment has been sealed, or the directory has failed.
     housekeeping: Arc<Notify>,
 }
 
@@ -63,9 +66,11 @@ impl Partition {
             data_dir,
             jobs: PartitionJobs::default(),
             high_watermark: AtomicI64::new(synced_offset),
+            marker_end_offset: AtomicI64::new(0),
             parked_fetches: Mutex::default(),
             flush_requests: Mutex::default(),
-            flushed: watch::Sender::new(Flushed { synced_offset, sealed_offset, error: None }),
+            flushed: Mutex::new(Flushed { synced_offset, sealed_offset, error: None }),
+            flush_news: Notify::new(),
             has_flush_timer: AtomicBool::new(false),
             housekeeping,
         })
@@ -80,6 +85,11 @@ impl Partition {
     pub fn last_stable_offset(&self) -> i64 {
         let high_watermark = self.high_watermark();
         self.log.hot().stable_offset(high_watermark)
+    }
+
+    /// Whether the partition is out of service until the next start.
+    pub fn is_offline(&self) -> bool {
+        self.data_dir.failure().is_some() || !matches!(self.log.check_usable(), Ok(()) | Err(TierError::Closed))
     }
 
     /// What keeps this partition from working, or from reaching the bucket.
@@ -121,7 +131,7 @@ impl Partition {
         let mut requests = self.flush_requests.lock();
         requests.next = Some(checkpoint || requests.next == Some(true));
         if !std::mem::replace(&mut requests.is_running, true) {
-            self.flushed.send_if_modified(|flushed| flushed.error.take().is_some());
+            self.flushed.lock().error = None;
             tokio::spawn(self.clone().run_flushes());
         }
     }
@@ -146,7 +156,7 @@ impl Partition {
 
     /// Makes the records below `offset` durable.
     pub(crate) async fn sync_to(self: &Arc<Self>, offset: i64) -> Result<(), TierError> {
-        if self.flushed.borrow().synced_offset < offset {
+        if self.flushed.lock().synced_offset < offset {
             self.request_flush(false);
         }
         self.synced_to(offset).await
@@ -155,7 +165,7 @@ impl Partition {
     /// Waits until every segment that is closed now is sealed.
     pub(crate) async fn seal_closed(self: &Arc<Self>) -> Result<i64, TierError> {
         let offset = self.log.hot().active().base_offset();
-        if self.flushed.borrow().sealed_offset < offset {
+        if self.flushed.lock().sealed_offset < offset {
             self.request_flush(false);
         }
         self.flushed_until(|flushed| flushed.sealed_offset >= offset).await.map(|()| offset)
@@ -169,10 +179,15 @@ impl Partition {
     }
 
     async fn flushed_until(&self, is_done: impl Fn(&Flushed) -> bool) -> Result<(), TierError> {
-        let mut receiver = self.flushed.subscribe();
-        let flushed = receiver.wait_for(|flushed| is_done(flushed) || flushed.error.is_some()).await;
-        let flushed = flushed.map_err(|_| TierError::Closed)?;
-        flushed.error.clone().filter(|_| !is_done(&flushed)).map_or(Ok(()), Err)
+        loop {
+            let news = self.flush_news.notified();
+            match &*self.flushed.lock() {
+                flushed if is_done(flushed) => return Ok(()),
+                Flushed { error: Some(error), .. } => return Err(error.clone()),
+                _ => {}
+            }
+            news.await;
+        }
     }
 
     async fn run_flushes(self: Arc<Self>) {
@@ -204,17 +219,21 @@ impl Partition {
     fn flush(&self, checkpoint: bool) {
         let error = self.log.flush(checkpoint, || self.announce_sync()).err();
         if let Some(error @ TierError::Local(_)) = &error {
-            tracing::error!(%error, "cannot flush a partition");
+            self.jobs.complain("cannot flush a partition", error);
         }
         let sealed_offset = self.log.hot().sealed_offset();
-        self.flushed.send_if_modified(|flushed| {
-            let has_sealed = std::mem::replace(&mut flushed.sealed_offset, sealed_offset) < sealed_offset;
-            if has_sealed {
-                self.housekeeping.notify_one();
-            }
+        let has_failed = error.is_some();
+        let has_sealed = {
+            let mut flushed = self.flushed.lock();
             flushed.error = error;
-            has_sealed || flushed.error.is_some()
-        });
+            std::mem::replace(&mut flushed.sealed_offset, sealed_offset) < sealed_offset
+        };
+        if has_sealed || (has_failed && self.data_dir.failure().is_some()) {
+            self.housekeeping.notify_one();
+        }
+        if has_sealed || has_failed {
+            self.flush_news.notify_waiters();
+        }
     }
 
     fn announce_sync(&self) {
@@ -222,6 +241,7 @@ impl Partition {
         self.data_dir.syncs.fetch_add(1, SeqCst);
         // In this order, a producer that has its acknowledgement can read what it wrote.
         self.raise_high_watermark(synced_offset);
-        self.flushed.send_modify(|flushed| flushed.synced_offset = synced_offset);
+        self.flushed.lock().synced_offset = synced_offset;
+        self.flush_news.notify_waiters();
     }
 }

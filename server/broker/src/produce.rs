@@ -1,7 +1,8 @@
 //! From a producer's batch to its acknowledgement.
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -20,6 +21,8 @@ use crate::{Broker, Partition, Refusal, Topic};
 const INLINE_PLAIN_BYTES: usize = 1 << 20;
 const INLINE_COMPRESSED_BYTES: usize = 128 << 10;
 const PRODUCER_ID_BLOCK: i64 = 1000;
+/// Reservations never get this far.
+const SPARE_PRODUCER_IDS: i64 = 1 << 62;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Acks {
@@ -62,10 +65,24 @@ impl Broker {
             return Err(Refusal::new(ResponseError::InvalidTopicException, message));
         }
         let accepted = self.validate(batch, &topic.config).await?;
+        self.admit(partition, &accepted)?;
         if accepted.header().is_transactional() {
             return self.append_transactional(topic, partition, &accepted, acks, claim).await;
         }
         self.append(partition, &topic.config, &accepted, acks).await
+    }
+
+    /// Refuses a client's batch while its directory is short of space.
+    fn admit(&self, partition: &Partition, batch: &Accepted) -> Result<(), Refusal> {
+        let dir = &partition.data_dir;
+        dir.admit_records(batch.header().len, self.settings.broker().disk_reserve_bytes).inspect_err(|refusal| {
+            partition.log.hot().expect(batch, self.now_ms());
+            partition.jobs.complain("refusing writes", refusal);
+        })?;
+        if dir.shortage_bytes() > 0 {
+            self.jobs.wake_up.notify_one();
+        }
+        Ok(())
     }
 
     async fn validate(&self, batch: Bytes, config: &TopicConfig) -> Result<Accepted, Rejection> {
@@ -153,6 +170,9 @@ impl Broker {
                 partition.jobs.complain("cannot append", error);
             }
         })?;
+        if batch.header().is_control() {
+            partition.marker_end_offset.store(appended.end_offset, SeqCst);
+        }
         Ok((appended, (hot.end_offset() - hot.synced_offset()) as u64, hot.needs_sealing()))
     }
 
@@ -160,14 +180,26 @@ impl Broker {
     pub async fn new_producer_id(self: &Arc<Self>) -> Result<i64, Refusal> {
         let mut reserved = self.producer_ids.lock().await;
         if reserved.is_empty() {
+            if reserved.end >= SPARE_PRODUCER_IDS {
+                return Err(Refusal::new(ResponseError::KafkaStorageError, "no producer id is left; restart"));
+            }
             let end = self.change(|change| {
                 change.commit(Command::ReserveProducerIds { count: PRODUCER_ID_BLOCK }).map(|m| m.next_producer_id)
             });
-            let end = end.await?;
-            *reserved = end - PRODUCER_ID_BLOCK..end;
+            *reserved = match end.await {
+                Ok(end) => end - PRODUCER_ID_BLOCK..end,
+                Err(refusal) => self.spare_producer_ids().ok_or(refusal)?,
+            };
         }
         reserved.start += 1;
         Ok(reserved.start - 1)
+    }
+
+    /// Ids that are this start's by its number alone, so that producers can start while the metadata's disk is down.
+    fn spare_producer_ids(&self) -> Option<Range<i64>> {
+        let epoch = self.epoch(0);
+        let first = SPARE_PRODUCER_IDS | i64::from(epoch.generation) << 50 | (epoch.start as i64) << 28;
+        (epoch.generation < 1 << 11 && epoch.start < 1 << 22).then(|| first..first + (1 << 28))
     }
 }
 

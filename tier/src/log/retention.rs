@@ -68,9 +68,21 @@ impl TieredLog {
 
     /// Removes the local segments that are deleted, compacted, or uploaded and beyond `retention`. Blocks.
     pub fn evict(&self, retention: LocalRetention) -> Result<(), TierError> {
+        self.evict_below(self.eviction_offset(retention).unwrap_or(0))
+    }
+
+    /// The local segments that the log can do without, oldest first.
+    pub fn uploaded_extents(&self) -> Vec<Extent> {
+        let (covered, hot) = (self.upload_offset(), self.hot());
+        let sealed = hot.segments().take_while(|segment| segment.base_offset() < hot.sealed_offset());
+        sealed.map(|segment| segment.extent()).take_while(|extent| extent.end_offset <= covered).collect()
+    }
+
+    /// Removes the local segments below `offset`, as far as they are deleted or in a committed manifest. Blocks.
+    pub fn evict_below(&self, offset: i64) -> Result<(), TierError> {
         let saved = self.files.lock();
         self.check_usable()?;
-        let Some(offset) = self.eviction_offset(retention) else { return Ok(()) };
+        let offset = offset.min(self.upload_offset());
         let segments = self.hot().take_segments_below(offset);
         for segment in segments {
             segment.remove_files()?;

@@ -5,27 +5,29 @@
 //! delays neither rolls nor eviction.
 
 mod cleaning;
+mod flush;
 mod job;
 mod publish;
 mod purge;
+mod relief;
 mod tiering;
 
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 pub use cleaning::{CleaningStatus, Compacted};
+pub use flush::Flushed;
 pub(crate) use job::{Job, Run};
 use parking_lot::Mutex;
-pub use tiering::Flushed;
 use tierlog_cluster::Metadata;
 use tierlog_settings::BrokerConfig;
 use tierlog_tier::journal::{Epoch, Journal};
 use tierlog_tier::{Tier, TierError};
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 use uuid::Uuid;
 
@@ -44,7 +46,7 @@ pub(crate) struct Jobs {
     pub wake_up: Arc<Notify>,
     pub background: Handle,
     pub low_priority: Handle,
-    is_stopped: watch::Sender<bool>,
+    stop: Arc<Stop>,
     upload_turns: Semaphore,
     collection_turns: Semaphore,
     cleaning_turn: tokio::sync::Mutex<()>,
@@ -53,6 +55,12 @@ pub(crate) struct Jobs {
     published_version: AtomicU64,
     publication: Job,
     purges: Mutex<HashMap<Uuid, purge::Purge>>,
+}
+
+#[derive(Default)]
+struct Stop {
+    is_asked: AtomicBool,
+    news: Notify,
 }
 
 #[derive(Default)]
@@ -108,7 +116,7 @@ impl Jobs {
             wake_up: Arc::default(),
             background,
             low_priority,
-            is_stopped: watch::Sender::new(false),
+            stop: Arc::default(),
             upload_turns: Semaphore::new(config.upload_concurrency),
             collection_turns: Semaphore::new(CONCURRENT_COLLECTIONS),
             cleaning_turn: tokio::sync::Mutex::new(()),
@@ -121,7 +129,8 @@ impl Jobs {
 
     /// Cancels every job.
     pub fn stop(&self) {
-        self.is_stopped.send_replace(true);
+        self.stop.is_asked.store(true, SeqCst);
+        self.stop.news.notify_waiters();
     }
 
     /// Whether the bucket knows the metadata up to `version`, and so belongs to this process.
@@ -131,11 +140,15 @@ impl Jobs {
 
     /// Runs `work` on `runtime` until it ends or the jobs are stopped.
     pub fn spawn(&self, runtime: &Handle, work: impl Future<Output = ()> + Send + 'static) {
-        let mut is_stopped = self.is_stopped.subscribe();
+        let stop = self.stop.clone();
         runtime.spawn(async move {
+            let stopped = stop.news.notified();
+            if stop.is_asked.load(SeqCst) {
+                return;
+            }
             tokio::select! {
                 biased;
-                _ = is_stopped.wait_for(|is_stopped| *is_stopped) => {}
+                () = stopped => {}
                 () = work => {}
             }
         });
@@ -144,6 +157,7 @@ impl Jobs {
 
 impl Broker {
     pub(crate) fn start_jobs(self: &Arc<Self>) {
+        self.data_dirs.iter().for_each(|dir| dir.measure(self.settings.broker().disk_reserve_bytes));
         self.jobs.spawn(&self.jobs.background, self.clone().keep_house());
     }
 
@@ -164,6 +178,7 @@ impl Broker {
 
     fn look_around(self: &Arc<Self>, chores: Chores) {
         self.tier.tidy();
+        self.tend_data_dirs();
         self.tend_metadata();
         self.tend_deleted_topics();
         for topic in self.topics() {

@@ -1,27 +1,15 @@
 //! Each partition's rolls, uploads, eviction, retention and garbage.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use futures::StreamExt;
 use tierlog_settings::FlushPolicy;
-use tierlog_tier::{Retention, TierError, blocking, joined};
+use tierlog_tier::{Retention, TierError, blocking};
 
 use super::{Chores, Job};
 use crate::topic::log_config;
-use crate::{Broker, Partition, Refusal, Topic};
-
-/// Partitions that one flush works on at once; uploads have their own, lower limit.
-const PARALLEL_FLUSHES: usize = 16;
-/// A flush rides out this many failed requests per partition before it reports one.
-const FLUSH_RETRIES: usize = 1;
-
-#[derive(Debug, Clone, Copy, Default, serde::Serialize)]
-pub struct Flushed {
-    pub partitions: usize,
-    pub uploaded_bytes: u64,
-}
+use crate::{Broker, Partition, Topic};
 
 impl Broker {
     pub(super) fn tend_partition(self: &Arc<Self>, topic: &Arc<Topic>, partition: &Arc<Partition>, chores: Chores) {
@@ -46,7 +34,7 @@ impl Broker {
         if !self.jobs.has_published(topic.version) {
             return;
         }
-        if config.remote_storage && log.upload_offset() < sealed_offset {
+        if config.remote_storage && has_upload(partition, sealed_offset) {
             self.start_job(
                 &jobs.upload,
                 "upload",
@@ -137,9 +125,16 @@ impl Broker {
     }
 
     /// Uploads one segment if there is one, and evicts what that allows.
-    async fn upload_next(&self, topic: &Topic, partition: &Partition) -> Result<Option<u64>, TierError> {
+    pub(super) async fn upload_next(
+        &self,
+        topic: &Topic,
+        partition: &Arc<Partition>,
+    ) -> Result<Option<u64>, TierError> {
         let turn = self.jobs.upload_turns.acquire().await;
-        let uploaded = partition.log.upload_next(partition.last_stable_offset()).await.inspect_err(|error| {
+        let stable_offset = partition.last_stable_offset();
+        // The bucket learns how transactions ended, and with flush.policy=never a visible marker may not be synced.
+        partition.sync_to(partition.marker_end_offset.load(SeqCst)).await?;
+        let uploaded = partition.log.upload_next(stable_offset).await.inspect_err(|error| {
             self.counters.upload_failures.fetch_add((!matches!(error, TierError::Closed)).into(), Relaxed);
         })?;
         drop(turn);
@@ -149,41 +144,16 @@ impl Broker {
         }
         Ok(uploaded)
     }
+}
 
-    /// Puts the metadata, and all that has been written to the tiered ones of `topics`, into the bucket.
-    /// It carries on if the caller goes away.
-    pub async fn flush(self: &Arc<Self>, topics: Vec<Arc<Topic>>) -> Result<Flushed, Refusal> {
-        let broker = self.clone();
-        joined(self.jobs.background.spawn(async move {
-            broker.publish().await?;
-            let mut flushes = Vec::new();
-            for topic in topics.iter().filter(|topic| topic.config.remote_storage) {
-                flushes.extend(topic.partitions.iter().map(|partition| broker.flush_partition(topic, partition)));
-            }
-            let outcomes: Vec<_> = futures::stream::iter(flushes).buffer_unordered(PARALLEL_FLUSHES).collect().await;
-            let partitions = outcomes.len();
-            Ok(Flushed { partitions, uploaded_bytes: outcomes.into_iter().sum::<Result<u64, Refusal>>()? })
-        }))
-        .await
-    }
-
-    async fn flush_partition(
-        &self,
-        topic: &Topic,
-        partition: &Result<Arc<Partition>, Refusal>,
-    ) -> Result<u64, Refusal> {
-        let partition = partition.as_ref().map_err(Refusal::clone)?;
-        partition.roll()?;
-        let target = partition.seal_closed().await?;
-        let (bytes, mut retries) = (partition.log.upload_backlog_bytes(), 0..FLUSH_RETRIES);
-        while partition.log.upload_offset() < target {
-            match self.upload_next(topic, partition).await {
-                Err(TierError::Unavailable(_)) if retries.next().is_some() => {}
-                outcome => drop(outcome?),
-            }
-        }
-        evict(topic, partition).await?;
-        Ok(bytes)
+/// Whether a sealed segment lacks in the bucket, and no open transaction holds it back.
+fn has_upload(partition: &Partition, sealed_offset: i64) -> bool {
+    let from = partition.log.upload_offset();
+    from < sealed_offset && {
+        let stable_offset = partition.last_stable_offset();
+        let hot = partition.log.hot();
+        let mut ends = hot.segments().map(|segment| segment.extent().end_offset);
+        stable_offset >= sealed_offset || ends.find(|&end| end > from).is_some_and(|end| end <= stable_offset)
     }
 }
 

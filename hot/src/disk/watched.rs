@@ -1,0 +1,205 @@
+//! Takes a directory out of service when a sync in it fails.
+//!
+//! After a failed sync the kernel may have dropped the unwritten pages, and a second sync would report success. So
+//! nothing under that directory is changed or synced again; reads still work.
+
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+
+use super::{Disk, DiskFile, Space};
+
+/// Whether a directory, with all that is under it, can still be trusted.
+#[derive(Debug)]
+pub struct Health {
+    root: PathBuf,
+    failure: OnceLock<String>,
+}
+
+impl Health {
+    pub fn of(root: &Path) -> Arc<Self> {
+        Arc::new(Self { root: root.into(), failure: OnceLock::new() })
+    }
+
+    /// Why the directory is offline, and the cure.
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.get().map(String::as_str)
+    }
+
+    fn check(&self) -> io::Result<()> {
+        self.failure().map_or(Ok(()), |reason| Err(io::Error::other(reason)))
+    }
+
+    fn sync(&self, path: &Path, sync: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        self.check()?;
+        if let Err(error) = sync() {
+            if is_failure_to_open(&error) {
+                return Err(error);
+            }
+            self.failure.get_or_init(|| {
+                let (root, path) = (self.root.display(), path.display());
+                let reason = format!(
+                    "the data directory {root} is offline, since a sync of {path} failed: {error}; check the disk, \
+                     then restart"
+                );
+                tracing::error!("{reason}");
+                reason
+            });
+        }
+        // The kernel tells only one of two syncs that overlap.
+        self.check()
+    }
+}
+
+/// A directory is opened to be synced, and that can fail on a sound disk.
+fn is_failure_to_open(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied)
+        || matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+/// A disk that keeps the [`Health`] of some directories. Paths outside them pass through.
+#[derive(Debug)]
+pub struct WatchedDisk {
+    disk: Arc<dyn Disk>,
+    /// The deepest first, since one may be mounted inside another.
+    watched: Vec<Arc<Health>>,
+}
+
+impl WatchedDisk {
+    pub fn new(disk: Arc<dyn Disk>, mut watched: Vec<Arc<Health>>) -> Self {
+        watched.sort_by_key(|health| std::cmp::Reverse(health.root.components().count()));
+        Self { disk, watched }
+    }
+
+    fn health(&self, path: &Path) -> Option<&Arc<Health>> {
+        self.watched.iter().find(|health| path.starts_with(&health.root))
+    }
+
+    fn to_change(&self, path: &Path) -> io::Result<&dyn Disk> {
+        self.health(path).map_or(Ok(()), |health| health.check()).map(|()| &*self.disk)
+    }
+
+    fn watch(&self, path: &Path, file: Arc<dyn DiskFile>) -> Arc<dyn DiskFile> {
+        match self.health(path) {
+            Some(health) => Arc::new(WatchedFile { file, path: path.into(), health: health.clone() }),
+            None => file,
+        }
+    }
+}
+
+impl Disk for WatchedDisk {
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
+        Ok(self.watch(path, self.disk.open(path)?))
+    }
+
+    fn open_or_create(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
+        Ok(self.watch(path, self.to_change(path)?.open_or_create(path)?))
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.to_change(from)?.rename(from, to)
+    }
+
+    fn remove_file(&self, path: &Path) -> io::Result<()> {
+        self.to_change(path)?.remove_file(path)
+    }
+
+    fn create_dir_all(&self, path: &Path) -> io::Result<()> {
+        self.to_change(path)?.create_dir_all(path)
+    }
+
+    fn remove_dir_all(&self, path: &Path) -> io::Result<()> {
+        self.to_change(path)?.remove_dir_all(path)
+    }
+
+    fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
+        self.disk.list(dir)
+    }
+
+    fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        match self.health(dir) {
+            Some(health) => health.sync(dir, || self.disk.sync_dir(dir)),
+            None => self.disk.sync_dir(dir),
+        }
+    }
+
+    fn space(&self, dir: &Path) -> io::Result<Space> {
+        self.disk.space(dir)
+    }
+}
+
+#[derive(Debug)]
+struct WatchedFile {
+    file: Arc<dyn DiskFile>,
+    path: PathBuf,
+    health: Arc<Health>,
+}
+
+impl DiskFile for WatchedFile {
+    fn size(&self) -> io::Result<u64> {
+        self.file.size()
+    }
+
+    fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
+        self.file.read_at(buffer, position)
+    }
+
+    fn read_cached_at(&self, buffer: &mut [u8], position: u64) -> bool {
+        self.file.read_cached_at(buffer, position)
+    }
+
+    fn prefetch(&self, range: Range<u64>) {
+        self.file.prefetch(range);
+    }
+
+    fn append(&self, head: &[u8], body: &[u8]) -> io::Result<()> {
+        self.health.check().and_then(|()| self.file.append(head, body))
+    }
+
+    fn truncate(&self, size: u64) -> io::Result<()> {
+        self.health.check().and_then(|()| self.file.truncate(size))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.health.sync(&self.path, || self.file.sync())
+    }
+
+    fn map(&self) -> io::Result<Bytes> {
+        self.file.map()
+    }
+
+    fn try_lock(&self) -> io::Result<bool> {
+        self.file.try_lock()
+    }
+
+    fn os_file(&self) -> Option<&std::fs::File> {
+        self.file.os_file()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::MemoryDisk;
+
+    #[test]
+    fn a_failed_sync_ends_changes_in_its_own_directory_only() {
+        let (outer, inner) = (Health::of(Path::new("/a")), Health::of(Path::new("/a/b")));
+        let disk = WatchedDisk::new(Arc::new(MemoryDisk::default()), vec![outer.clone(), inner.clone()]);
+        disk.create_dir_all(Path::new("/a/b")).unwrap();
+        let [sound, failed] = ["/a/x", "/a/b/x"].map(|path| disk.open_or_create(Path::new(path)).unwrap());
+
+        inner.sync(Path::new("/a/b"), || Err(io::Error::from_raw_os_error(libc::EMFILE))).unwrap_err();
+        failed.append(b"one", &[]).and_then(|()| failed.sync()).unwrap();
+        inner.sync(Path::new("/a/b/y"), || Err(io::Error::from_raw_os_error(libc::EIO))).unwrap_err();
+
+        assert!(inner.failure().is_some_and(|reason| reason.contains("/a/b/y")) && outer.failure().is_none());
+        assert!(failed.sync().is_err() && failed.append(b"two", &[]).is_err());
+        assert!(disk.remove_file(Path::new("/a/b/x")).is_err());
+        assert_eq!(failed.size().unwrap(), 3);
+        sound.append(b"one", &[]).and_then(|()| sound.sync()).unwrap();
+    }
+}

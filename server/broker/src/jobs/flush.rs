@@ -1,0 +1,104 @@
+//! Putting everything into the bucket on request.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use tierlog_tier::{TierError, joined};
+use tierlog_wire::ResponseError;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::tiering::evict;
+use crate::{Broker, Partition, Refusal, Topic};
+
+/// Partitions that one flush works on at once; uploads have their own, lower limit.
+const PARALLEL_FLUSHES: usize = 16;
+/// A flush rides out this many failed requests per partition before it reports one.
+const FLUSH_RETRIES: usize = 1;
+/// How long a whole flush waits for open transactions, since uploads stop at the last stable offset.
+const TRANSACTION_PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Debug, Clone, Copy, Default, serde::Serialize)]
+pub struct Flushed {
+    pub partitions: usize,
+    pub uploaded_bytes: u64,
+}
+
+impl Broker {
+    /// Puts the metadata, and all that has been written to the tiered ones of `topics`, into the bucket.
+    /// It carries on if the caller goes away, and uploads what it can before it reports a failure.
+    pub async fn flush(self: &Arc<Self>, topics: Vec<Arc<Topic>>) -> Result<Flushed, Refusal> {
+        let broker = self.clone();
+        joined(self.jobs.background.spawn(async move {
+            broker.publish().await?;
+            // Rolled first, so that no transaction which begins after the deadline can be in the way.
+            let mut rolled = Vec::new();
+            for topic in topics.iter().filter(|topic| topic.config.remote_storage) {
+                rolled.extend(topic.partitions.iter().map(|partition| (topic, roll(partition))));
+            }
+            let (deadline, mut flushes) = (Instant::now() + TRANSACTION_PATIENCE, Vec::new());
+            for (topic, rolled) in rolled {
+                flushes.push(broker.flush_partition(topic, rolled, deadline));
+            }
+            let outcomes: Vec<_> = futures::stream::iter(flushes).buffer_unordered(PARALLEL_FLUSHES).collect().await;
+            let partitions = outcomes.len();
+            Ok(Flushed { partitions, uploaded_bytes: outcomes.into_iter().sum::<Result<u64, Refusal>>()? })
+        }))
+        .await
+    }
+
+    async fn flush_partition(
+        &self,
+        topic: &Topic,
+        rolled: Result<(&Arc<Partition>, i64), Refusal>,
+        deadline: Instant,
+    ) -> Result<u64, Refusal> {
+        let (partition, target) = rolled?;
+        partition.seal_closed().await?;
+        let (bytes, mut retries) = (partition.log.upload_backlog_bytes(), 0..FLUSH_RETRIES);
+        let progress = Arc::new(Notify::new());
+        partition.park(&progress);
+        while partition.log.upload_offset() < target {
+            let is_held = partition.last_stable_offset() < target;
+            match self.upload_next(topic, partition).await {
+                Err(TierError::Unavailable(_)) if retries.next().is_some() => {}
+                Err(error) => return Err(error.into()),
+                Ok(Some(_)) => {}
+                Ok(None) if is_held => {
+                    let has_waited = tokio::time::timeout_at(deadline, progress.notified()).await.is_err();
+                    if (has_waited || Instant::now() >= deadline) && partition.last_stable_offset() < target {
+                        return Err(self.transaction_in_the_way(topic, partition));
+                    }
+                }
+                // The rest was evicted before a crash, and only the bucket's manifest knows of it.
+                Ok(None) => drop(partition.log.claim().await?),
+            }
+        }
+        evict(topic, partition).await?;
+        Ok(bytes)
+    }
+
+    fn transaction_in_the_way(&self, topic: &Topic, partition: &Partition) -> Refusal {
+        let oldest = partition.log.hot().producers().open_transactions().min_by_key(|open| open.transaction_start);
+        let culprit = match oldest.map(|open| (open.id, self.transactional_id_of(open.id))) {
+            Some((_, Some(id))) => format!("the open transaction of the transactional id {id:.200?}"),
+            Some((producer_id, None)) => format!("the open transaction of the producer id {producer_id}"),
+            None => "a transaction that is just ending".to_owned(),
+        };
+        let (name, index, offset) = (&topic.name, partition.index, partition.log.upload_offset());
+        let message = format!(
+            "{culprit} keeps {name}-{index} out of the bucket from offset {offset} on; try again when it has \
+             committed, aborted or timed out"
+        );
+        Refusal::new(ResponseError::ConcurrentTransactions, message)
+    }
+}
+
+/// The partition, and where its closed segments now end.
+fn roll(partition: &Result<Arc<Partition>, Refusal>) -> Result<(&Arc<Partition>, i64), Refusal> {
+    let partition = partition.as_ref().map_err(Refusal::clone)?;
+    partition.roll()?;
+    let end_offset = partition.log.hot().active().base_offset();
+    Ok((partition, end_offset))
+}
