@@ -2,6 +2,7 @@
 //!
 //! Everything here is synchronous, and knows no bucket and no socket. The clock and the disk are handed in.
 
+mod aborts;
 pub mod batch;
 mod clock;
 pub mod disk;
@@ -14,9 +15,10 @@ mod segment;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 
+pub use aborts::Aborted;
 pub use clock::{Clock, SystemClock};
 pub use epochs::Epochs;
 pub use error::{AtPath, LogError};
 pub use log::{AppendError, Appended, Checkpoint, Log, LogConfig, LogState, SyncJob};
-pub use producers::{Producers, SequenceError};
+pub use producers::{ProducerInfo, Producers, SequenceError};
 pub use segment::{Extent, Region, Scanner, Segment, Wait};

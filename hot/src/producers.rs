@@ -1,10 +1,11 @@
-//! What a partition remembers of idempotent producers, so that a retried batch is written once.
+//! What a partition remembers of producers: enough to write a retried batch once, and their open transactions.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use crate::batch::Header;
+use crate::Aborted;
+use crate::batch::{Header, Marker, NO_TIMESTAMP};
 
 /// Kafka's producers keep at most five requests in flight.
 const REMEMBERED_BATCHES: usize = 5;
@@ -12,7 +13,23 @@ const REMEMBERED_BATCHES: usize = 5;
 const MAX_PRODUCERS: usize = 100_000;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Producers(BTreeMap<i64, Producer>);
+pub struct Producers {
+    by_id: BTreeMap<i64, Producer>,
+    /// From the first offset of each open transaction to its producer.
+    open: BTreeMap<i64, i64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ProducerInfo {
+    pub id: i64,
+    pub epoch: i16,
+    /// -1 if this epoch has written no data.
+    pub last_sequence: i32,
+    pub last_timestamp: i64,
+    /// That of the last marker, or -1.
+    pub coordinator_epoch: i32,
+    pub transaction_start: Option<i64>,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Producer {
@@ -22,6 +39,9 @@ struct Producer {
     /// What must come next while `batches` is empty.
     first_sequence: i32,
     batches: VecDeque<Written>,
+    last_timestamp: i64,
+    coordinator_epoch: i32,
+    transaction_start: Option<i64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,14 +58,44 @@ pub enum SequenceError {
     StaleEpoch { sent: i16, current: i16 },
     #[error("the producer sent sequence {sent}, but {expected} comes next")]
     OutOfOrder { sent: i32, expected: i32 },
+    #[error("the producer has a transaction open here, so it cannot write outside of it")]
+    InTransaction,
+    #[error("the coordinator's epoch {sent} is older than its current epoch {current}")]
+    StaleCoordinator { sent: i32, current: i32 },
 }
 
 impl Producers {
+    pub fn get(&self, id: i64) -> Option<ProducerInfo> {
+        self.by_id.get(&id).map(|producer| producer.info(id))
+    }
+
+    /// Ordered by id.
+    pub fn iter(&self) -> impl Iterator<Item = ProducerInfo> {
+        self.by_id.iter().map(|(&id, producer)| producer.info(id))
+    }
+
+    /// The producers that have a transaction open, the oldest first.
+    pub fn open_transactions(&self) -> impl Iterator<Item = ProducerInfo> {
+        self.open.values().filter_map(|&id| self.get(id))
+    }
+
+    pub(crate) fn first_open_offset(&self) -> Option<i64> {
+        self.open.keys().next().copied()
+    }
+
     /// Whether the batch may follow; `Some` if it has been written already.
-    pub(crate) fn check(&self, batch: &Header) -> Result<Option<Written>, SequenceError> {
-        let Some(producer) = self.0.get(&batch.producer_id) else { return Ok(None) };
+    pub(crate) fn check(&self, batch: &Header, marker: Option<&Marker>) -> Result<Option<Written>, SequenceError> {
+        let Some(producer) = self.by_id.get(&batch.producer_id) else { return Ok(None) };
         if batch.producer_epoch < producer.epoch {
             return Err(SequenceError::StaleEpoch { sent: batch.producer_epoch, current: producer.epoch });
+        }
+        let current = producer.coordinator_epoch;
+        if let Some(marker) = marker.filter(|marker| marker.coordinator_epoch < current) {
+            return Err(SequenceError::StaleCoordinator { sent: marker.coordinator_epoch, current });
+        }
+        // Only the service's own batches have no sequence.
+        if batch.base_sequence < 0 {
+            return Ok(None);
         }
         let mut expected = 0;
         if batch.producer_epoch == producer.epoch {
@@ -62,32 +112,83 @@ impl Producers {
         if batch.base_sequence != expected {
             return Err(SequenceError::OutOfOrder { sent: batch.base_sequence, expected });
         }
+        if producer.transaction_start.is_some() && !batch.is_transactional() {
+            return Err(SequenceError::InTransaction);
+        }
         Ok(None)
     }
 
     /// An unknown producer may start at any sequence, but from here on only at this batch's.
     pub(crate) fn meet(&mut self, batch: &Header, now_ms: i64) {
-        self.entry(batch, now_ms);
-    }
-
-    fn entry(&mut self, batch: &Header, now_ms: i64) -> Option<&mut Producer> {
-        if self.0.len() >= MAX_PRODUCERS {
+        if batch.producer_id < 0 || self.by_id.contains_key(&batch.producer_id) {
+            return;
+        }
+        if self.by_id.len() >= MAX_PRODUCERS + self.open.len() {
             self.forget_idler_half();
         }
-        let (epoch, first_sequence) = (batch.producer_epoch, batch.base_sequence);
-        let unknown = Producer { epoch, last_append_ms: now_ms, first_sequence, batches: VecDeque::new() };
-        (batch.producer_id >= 0).then(|| self.0.entry(batch.producer_id).or_insert(unknown))
+        let unknown = Producer {
+            epoch: batch.producer_epoch,
+            last_append_ms: now_ms,
+            first_sequence: batch.base_sequence.max(0),
+            batches: VecDeque::new(),
+            last_timestamp: NO_TIMESTAMP,
+            coordinator_epoch: -1,
+            transaction_start: None,
+        };
+        self.by_id.insert(batch.producer_id, unknown);
     }
 
-    pub(crate) fn record(&mut self, batch: &Header, now_ms: i64) {
-        let Some(producer) = self.entry(batch, now_ms) else { return };
+    /// Returns the transaction that the batch aborts, if it has data here.
+    pub(crate) fn record(&mut self, batch: &Header, marker: Option<&Marker>, now_ms: i64) -> Option<Aborted> {
+        self.meet(batch, now_ms);
+        let producer = self.by_id.get_mut(&batch.producer_id)?;
         if producer.epoch != batch.producer_epoch {
+            (producer.epoch, producer.first_sequence) = (batch.producer_epoch, 0);
             producer.batches.clear();
-        } else if producer.batches.len() >= REMEMBERED_BATCHES {
-            producer.batches.pop_front();
         }
-        (producer.epoch, producer.last_append_ms) = (batch.producer_epoch, now_ms);
-        producer.batches.push_back(Written {
+        (producer.last_append_ms, producer.last_timestamp) = (now_ms, batch.max_timestamp);
+        if !batch.is_control() {
+            producer.remember(batch);
+            if batch.is_transactional() && producer.transaction_start.is_none() {
+                producer.transaction_start = Some(batch.base_offset);
+                self.open.insert(batch.base_offset, batch.producer_id);
+            }
+            return None;
+        }
+        producer.coordinator_epoch = marker.map_or(producer.coordinator_epoch, |marker| marker.coordinator_epoch);
+        let first_offset = producer.transaction_start.take()?;
+        self.open.remove(&first_offset);
+        marker.filter(|marker| !marker.commit).map(|_| Aborted {
+            producer_id: batch.producer_id,
+            first_offset,
+            marker_offset: batch.base_offset,
+            stable_offset: self.first_open_offset().unwrap_or(batch.end_offset()),
+        })
+    }
+
+    pub(crate) fn forget_idle_since(&mut self, cutoff_ms: i64) {
+        self.by_id.retain(|_, producer| producer.last_append_ms > cutoff_ms || producer.transaction_start.is_some());
+    }
+
+    fn forget_idler_half(&mut self) {
+        let idle = self.by_id.iter().filter(|(_, producer)| producer.transaction_start.is_none());
+        let mut by_age: Vec<_> = idle.map(|(&id, producer)| (producer.last_append_ms, id)).collect();
+        by_age.sort_unstable();
+        for (_, id) in &by_age[..by_age.len() / 2] {
+            self.by_id.remove(id);
+        }
+    }
+}
+
+impl Producer {
+    fn remember(&mut self, batch: &Header) {
+        if batch.base_sequence < 0 {
+            return;
+        }
+        if self.batches.len() >= REMEMBERED_BATCHES {
+            self.batches.pop_front();
+        }
+        self.batches.push_back(Written {
             first_sequence: batch.base_sequence,
             last_sequence: batch.last_sequence(),
             base_offset: batch.base_offset,
@@ -95,16 +196,10 @@ impl Producers {
         });
     }
 
-    pub(crate) fn forget_idle_since(&mut self, cutoff_ms: i64) {
-        self.0.retain(|_, producer| producer.last_append_ms > cutoff_ms);
-    }
-
-    fn forget_idler_half(&mut self) {
-        let mut by_age: Vec<_> = self.0.iter().map(|(&id, producer)| (producer.last_append_ms, id)).collect();
-        by_age.sort_unstable();
-        for (_, id) in &by_age[..by_age.len() / 2] {
-            self.0.remove(id);
-        }
+    fn info(&self, id: i64) -> ProducerInfo {
+        let Self { epoch, last_timestamp, coordinator_epoch, transaction_start, .. } = *self;
+        let last_sequence = self.batches.back().map_or(-1, |last| last.last_sequence);
+        ProducerInfo { id, epoch, last_sequence, last_timestamp, coordinator_epoch, transaction_start }
     }
 }
 
@@ -123,13 +218,13 @@ mod tests {
         let mut producers = Producers::default();
         for index in 0..6 {
             let next = Header { base_offset: i64::from(index) * 100, ..batch(0, 40 + index * 2, 2) };
-            assert_eq!(producers.check(&next), Ok(None));
-            producers.record(&next, 0);
+            assert_eq!(producers.check(&next, None), Ok(None));
+            producers.record(&next, None, 0);
         }
-        assert_eq!(producers.check(&batch(0, 42, 2)).unwrap().unwrap().base_offset, 100);
+        assert_eq!(producers.check(&batch(0, 42, 2), None).unwrap().unwrap().base_offset, 100);
         for (sent, records) in [(40, 2), (42, 1), (53, 1)] {
             assert_eq!(
-                producers.check(&batch(0, sent, records)),
+                producers.check(&batch(0, sent, records), None),
                 Err(SequenceError::OutOfOrder { sent, expected: 52 })
             );
         }
@@ -138,10 +233,10 @@ mod tests {
     #[test]
     fn sequences_wrap_and_new_epochs_start_at_zero() {
         let mut producers = Producers::default();
-        producers.record(&batch(3, i32::MAX - 1, 3), 0);
-        assert_eq!(producers.check(&batch(3, 1, 1)), Ok(None));
-        assert_eq!(producers.check(&batch(4, 0, 1)), Ok(None));
-        assert_eq!(producers.check(&batch(4, 1, 1)), Err(SequenceError::OutOfOrder { sent: 1, expected: 0 }));
-        assert_eq!(producers.check(&batch(2, 1, 1)), Err(SequenceError::StaleEpoch { sent: 2, current: 3 }));
+        producers.record(&batch(3, i32::MAX - 1, 3), None, 0);
+        assert_eq!(producers.check(&batch(3, 1, 1), None), Ok(None));
+        assert_eq!(producers.check(&batch(4, 0, 1), None), Ok(None));
+        assert_eq!(producers.check(&batch(4, 1, 1), None), Err(SequenceError::OutOfOrder { sent: 1, expected: 0 }));
+        assert_eq!(producers.check(&batch(2, 1, 1), None), Err(SequenceError::StaleEpoch { sent: 2, current: 3 }));
     }
 }

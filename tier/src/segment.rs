@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::stream::BoxStream;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
-use tierlog_hot::LogState;
-use tierlog_hot::batch::{Batch, NO_TIMESTAMP};
+use tierlog_hot::batch::{self, Batch, Marker, NO_TIMESTAMP};
 use tierlog_hot::format::Document;
+use tierlog_hot::{Aborted, LogState, ProducerInfo};
 
 use crate::bucket::{Bucket, ObjectWriter};
 use crate::folder::{INDEX, LOG};
@@ -26,6 +26,8 @@ const SCAN_AHEAD: usize = 3;
 pub struct SegmentIndex {
     pub(crate) chunks: Vec<Chunk>,
     pub state: LogState,
+    /// Ordered by marker: every aborted transaction that has data in the segment or is open at its end.
+    pub aborted: Vec<Aborted>,
 }
 
 impl Document for SegmentIndex {
@@ -57,6 +59,17 @@ impl Chunk {
 }
 
 impl SegmentIndex {
+    /// How each transaction that is open at the segment's end was decided.
+    pub fn crossing(&self) -> Vec<Marker> {
+        let decision = |open: ProducerInfo| Marker {
+            producer_id: open.id,
+            epoch: open.epoch,
+            commit: !self.aborted.iter().any(|abort| Some(abort.first_offset) == open.transaction_start),
+            coordinator_epoch: open.coordinator_epoch.max(0),
+        };
+        self.state.producers.open_transactions().map(decision).collect()
+    }
+
     pub(crate) async fn load(bucket: &Bucket, folder: &Folder, segment: &Entry) -> Result<Self, TierError> {
         let key = folder.key(&segment.name, INDEX);
         let (index, _) = bucket.get_document::<Self>(&key).await?;
@@ -76,6 +89,7 @@ impl SegmentIndex {
 #[derive(Debug)]
 pub(crate) struct ChunkIndex {
     pub chunks: Box<[Chunk]>,
+    pub aborted: Arc<[Aborted]>,
 }
 
 impl ChunkIndex {
@@ -117,7 +131,7 @@ impl SegmentWriter {
 
     /// Adds whole batches, whose checksums the caller has verified.
     pub async fn write(&mut self, batches: &[u8]) -> Result<(), TierError> {
-        for batch in tierlog_hot::batch::batches(batches) {
+        for batch in batch::batches(batches) {
             match batch {
                 Ok(batch) if batch.header.end_offset() > self.end_offset() => self.index(&batch),
                 _ => return Err(TierError::damaged(&self.name, "its batches would be out of order")),
@@ -143,7 +157,13 @@ impl SegmentWriter {
     }
 
     /// `appended_ms` is when the first and the last batch arrived; `state` is the log's at the segment's end.
-    pub async fn finish(self, appended_ms: (i64, i64), state: LogState) -> Result<NewSegment, TierError> {
+    /// `aborted` is as in [`SegmentIndex`].
+    pub async fn finish(
+        self,
+        appended_ms: (i64, i64),
+        state: LogState,
+        aborted: Vec<Aborted>,
+    ) -> Result<NewSegment, TierError> {
         let max_timestamp = self.chunks.iter().map(|chunk| chunk.max_timestamp).max().unwrap_or(NO_TIMESTAMP);
         let entry = Entry {
             level: 0,
@@ -157,7 +177,8 @@ impl SegmentWriter {
             retention_time_ms: if max_timestamp >= 0 { max_timestamp } else { appended_ms.1 },
             name: self.name,
         };
-        let (index_key, index) = (self.folder.key(&entry.name, INDEX), SegmentIndex { chunks: self.chunks, state });
+        let index_key = self.folder.key(&entry.name, INDEX);
+        let index = SegmentIndex { chunks: self.chunks, state, aborted };
         futures::try_join!(self.object.finish(), self.tier.bucket.put_document(&index_key, &index))?;
         Ok(NewSegment { entry, draft: self.draft })
     }
@@ -167,6 +188,36 @@ impl Tier {
     /// Always makes a request.
     pub async fn segment_index(&self, folder: &Folder, segment: &Entry) -> Result<Arc<SegmentIndex>, TierError> {
         SegmentIndex::load(&self.bucket, folder, segment).await.map(Arc::new)
+    }
+
+    /// As in [`SegmentIndex`], but cached.
+    pub async fn aborted_in(&self, folder: &Folder, segment: &Entry) -> Result<Arc<[Aborted]>, TierError> {
+        Ok(crate::cold::resolve(|| self.cold.index(folder, segment)).await?.aborted.clone())
+    }
+
+    /// Like [`scan`](Self::scan), without the batches of aborted transactions. No piece is empty.
+    pub async fn scan_committed(
+        &self,
+        folder: &Folder,
+        segment: &Entry,
+        offsets: Range<i64>,
+    ) -> Result<BoxStream<'static, Result<Bytes, TierError>>, TierError> {
+        let (aborted, pieces) = (self.aborted_in(folder, segment).await?, self.scan(folder, segment, offsets).await?);
+        if aborted.is_empty() {
+            return Ok(pieces);
+        }
+        let key = folder.key(&segment.name, LOG);
+        let without_aborted = move |piece: Bytes| {
+            let mut kept = Vec::with_capacity(piece.len());
+            for batch in batch::batches(&piece) {
+                let batch = batch.map_err(|error| TierError::damaged(&key, error))?;
+                if Aborted::of(&aborted, &batch.header).is_none() {
+                    kept.extend_from_slice(batch.bytes());
+                }
+            }
+            Ok((!kept.is_empty()).then(|| kept.into()))
+        };
+        Ok(pieces.try_filter_map(move |piece| std::future::ready(without_aborted(piece))).boxed())
     }
 
     /// The batches that hold `offsets`, and perhaps a few around them, in verified pieces of whole batches.

@@ -10,6 +10,7 @@ use tierlog_tier::TierError;
 use tierlog_tier::manifest::{Entry, Manifest};
 
 use super::Cleaner;
+use super::markers::Markers;
 use super::sieve::Sieve;
 
 /// A merge takes at least this many segments, each at most this part of `segment.bytes`.
@@ -67,7 +68,7 @@ impl Cleaner<'_> {
     }
 
     pub(super) async fn merge(&self, segments: &[Entry]) -> Result<u64, TierError> {
-        let removed = self.rewrite(segments, &Arc::new(Sieve::Open), |_| {}).await?;
+        let removed = self.rewrite(segments, &Arc::new(Sieve::Open), Markers::untouched(), |_| {}).await?;
         self.stats.merged_segments.fetch_add(removed.map_or(0, |_| segments.len() as u64), Relaxed);
         Ok(0)
     }

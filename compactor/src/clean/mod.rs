@@ -6,17 +6,21 @@
 //!
 //! - Only records in the bucket supersede others, and a swap withdraws the local copies of its range.
 //! - A segment with little garbage is left alone, but never if a tombstone has come for any of that garbage.
+//! - Aborted records supersede nothing, and go in the first round that reaches them.
 //! - A tombstone's clock starts in the commit that ends its round, when all that it governs is gone.
 //!
 //! At most one step may run per partition at a time. All state is in the manifest.
 
 mod key_map;
+mod markers;
 mod merge;
 mod rewrite;
 mod round;
 mod sieve;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod transaction_tests;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;

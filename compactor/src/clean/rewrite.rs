@@ -7,81 +7,97 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use tierlog_hot::Aborted;
 use tierlog_hot::batch::BatchError;
 use tierlog_tier::manifest::{Cleaning, Entry};
 use tierlog_tier::{TierError, blocking};
 
 use super::Cleaner;
+use super::markers::{KeptAborts, Markers};
 use super::sieve::{Garbage, Sieve};
 
 /// Pieces of one segment that are being sifted at once.
 const PARALLEL_PIECES: usize = 2;
+/// A routine round rewrites a segment only if at least this part of it is garbage.
+const WORTHWHILE_DIVISOR: u64 = 10;
+
+type Pieces<'a> = BoxStream<'a, Result<Bytes, TierError>>;
 
 impl Cleaner<'_> {
-    pub(super) async fn scan(
-        &self,
-        segment: &Entry,
-        offsets: Range<i64>,
-    ) -> Result<BoxStream<'_, Result<Bytes, TierError>>, TierError> {
-        let pieces = self.log.tier().scan(self.log.folder(), segment, offsets).await?;
+    /// Counts what is read, and stops when the log is closed.
+    pub(super) fn watched(&self, pieces: Pieces<'static>) -> Pieces<'_> {
         let count = |piece: Result<Bytes, TierError>| {
             self.log.check_usable()?;
             piece.inspect(|piece| _ = self.stats.read_bytes.fetch_add(piece.len() as u64, Relaxed))
         };
-        Ok(pieces.map(count).boxed())
+        pieces.map(count).boxed()
     }
 
-    /// The bytes of garbage if they can stay, or `None` as soon as the segment proves worth a rewrite.
+    async fn scan(&self, segment: &Entry, offsets: Range<i64>) -> Result<(Pieces<'_>, Arc<[Aborted]>), TierError> {
+        let (tier, folder) = (self.log.tier(), self.log.folder());
+        Ok((self.watched(tier.scan(folder, segment, offsets).await?), tier.aborted_in(folder, segment).await?))
+    }
+
+    /// The bytes of garbage if they can stay, with `markers` moved past the segment; or `None` as soon as the segment
+    /// proves worth a rewrite.
     pub(super) async fn survey(
         &self,
         segment: &Entry,
         offsets: Range<i64>,
         sieve: &Arc<Sieve>,
-        worthwhile_bytes: u64,
-    ) -> Result<Option<u64>, TierError> {
-        let (mut pieces, mut garbage) = (self.scan(segment, offsets).await?, Garbage::default());
+        mut markers: Markers,
+        is_exact: bool,
+    ) -> Result<Option<(u64, Markers)>, TierError> {
+        let (mut pieces, aborted) = self.scan(segment, offsets).await?;
+        let (mut garbage, mut marker_bytes) = (Garbage::default(), 0);
+        let unreadable = |error| self.unreadable(segment, error);
         while let Some(piece) = pieces.try_next().await? {
-            let sieve = sieve.clone();
-            garbage += blocking(move || sieve.survey(&piece)).await.map_err(|error| self.unreadable(segment, error))?;
-            if garbage.is_urgent || (garbage.records > 0 && garbage.bytes >= worthwhile_bytes) {
+            marker_bytes += markers.survey(&piece, segment.end_offset).map_err(unreadable)?;
+            let (sieve, aborted) = (sieve.clone(), aborted.clone());
+            garbage += blocking(move || sieve.survey(&piece, &aborted)).await.map_err(unreadable)?;
+            let is_worthwhile = garbage.bytes + marker_bytes >= (segment.bytes / WORTHWHILE_DIVISOR).max(1);
+            if garbage.is_urgent || is_worthwhile || (is_exact && garbage.records > 0) {
                 return Ok(None);
             }
         }
         // The estimate may round to nothing, which must not read as no garbage.
-        Ok(Some(garbage.bytes.max(garbage.records)))
+        Ok(Some((garbage.bytes.max(garbage.records), markers)))
     }
 
-    /// Replaces the neighbours `old` by one segment of what passes the sieve. Returns how many records did not,
-    /// or `None` if the policy changed or one of `old` went meanwhile.
+    /// Replaces the neighbours `old` by one segment of what passes the sieve. Returns how many records did not, with
+    /// `markers` moved past them; or `None` if the policy changed or one of `old` went meanwhile.
     pub(super) async fn rewrite(
         &self,
         old: &[Entry],
         sieve: &Arc<Sieve>,
+        mut markers: Markers,
         progress: impl FnOnce(&mut Cleaning),
-    ) -> Result<Option<u64>, TierError> {
+    ) -> Result<Option<(u64, Markers)>, TierError> {
         let (first, last) = (&old[0], &old[old.len() - 1]);
         let (mut writer, mut removed, end_offset) = (self.log.segment_writer(first.base_offset), 0, last.end_offset);
+        let mut kept_aborts = KeptAborts::default();
         for segment in old {
+            let (pieces, aborted) = self.scan(segment, segment.offsets()).await?;
+            let unreadable = |error| self.unreadable(segment, error);
             let sift = |piece: Bytes| {
-                let sieve = sieve.clone();
-                async move {
-                    let sifted = blocking(move || sieve.filter(&piece, end_offset)).await;
-                    sifted.map_err(|error| self.unreadable(segment, error))
-                }
+                let (sieve, aborted) = (sieve.clone(), aborted.clone());
+                async move { blocking(move || sieve.filter(&piece, &aborted, end_offset)).await.map_err(unreadable) }
             };
-            let mut pieces = self.scan(segment, segment.offsets()).await?.map_ok(sift).try_buffered(PARALLEL_PIECES);
+            let mut pieces = pieces.map_ok(sift).try_buffered(PARALLEL_PIECES);
             while let Some((batches, garbage)) = pieces.try_next().await? {
-                writer.write(&batches).await?;
+                kept_aborts.note(&aborted, &batches);
+                writer.write(&markers.filter(batches, end_offset).map_err(unreadable)?).await?;
                 removed += garbage.records;
             }
         }
 
-        let state = self.log.tier().segment_index(self.log.folder(), last).await?.state.clone();
-        let new = writer.finish((first.first_append_ms, last.last_append_ms), state).await?;
+        let index = self.log.tier().segment_index(self.log.folder(), last).await?;
+        let (state, aborted) = (index.state.clone(), kept_aborts.finish(&index.aborted, end_offset));
+        let new = writer.finish((first.first_append_ms, last.last_append_ms), state, aborted).await?;
         self.stats.written_bytes.fetch_add(new.entry.bytes, Relaxed);
         let is_swapped = self.may_go_on() && self.log.swap(old, new, progress).await?;
         self.stats.removed_records.fetch_add(if is_swapped { removed } else { 0 }, Relaxed);
-        Ok(is_swapped.then_some(removed))
+        Ok(is_swapped.then_some((removed, markers)))
     }
 
     pub(super) fn unreadable(&self, segment: &Entry, error: BatchError) -> TierError {

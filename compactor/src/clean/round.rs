@@ -11,11 +11,10 @@ use tierlog_tier::manifest::{Cleaning, Entry, Manifest, Tombstones};
 use tierlog_tier::{TierError, blocking};
 
 use super::key_map::KeyMap;
+use super::markers::Markers;
 use super::sieve::{Sieve, for_each_keyed};
 use super::{Cleaner, Compaction};
 
-/// A routine round rewrites a segment only if at least this part of it is garbage.
-const WORTHWHILE_DIVISOR: u64 = 10;
 /// Rounds whose tombstones fall due within this part of `delete.retention.ms` share one entry in the manifest.
 const HORIZON_DIVISOR: i64 = 50;
 const MAX_TOMBSTONE_RANGES: usize = 64;
@@ -73,7 +72,8 @@ impl Cleaner<'_> {
         let Mapping { map, offsets, max_timestamp, last_tombstone, .. } =
             self.map_keys(manifest, dirty, compaction.map_bytes).await?;
         let sieve = Sieve::Superseded { map, end_offset: offsets.end };
-        let sifted = self.sift(manifest, 0..offsets.end, sieve, is_exact, max_timestamp).await?;
+        let markers = Markers::below(offsets.end, self.now_ms(), compaction.delete_retention_ms);
+        let sifted = self.sift(manifest, 0..offsets.end, sieve, markers, is_exact, max_timestamp).await?;
         if !sifted.is_complete {
             return Ok(sifted.removed_records);
         }
@@ -97,7 +97,8 @@ impl Cleaner<'_> {
     }
 
     pub(super) async fn drop_tombstones(&self, manifest: &Manifest, offsets: Range<i64>) -> Result<u64, TierError> {
-        let sifted = self.sift(manifest, offsets.clone(), Sieve::Tombstones(offsets.clone()), true, None).await?;
+        let sieve = Sieve::Tombstones(offsets.clone());
+        let sifted = self.sift(manifest, offsets.clone(), sieve, Markers::untouched(), true, None).await?;
         if sifted.is_complete {
             self.log.record_cleaning(|cleaning| cleaning.tombstones.retain(|range| range.offsets != offsets)).await?;
         }
@@ -109,7 +110,8 @@ impl Cleaner<'_> {
         let map = KeyMap::new(offset, map_bytes);
         let mut mapping = Mapping { map, offsets, is_full: false, max_timestamp: None, last_tombstone: None };
         while let Some(segment) = self.next_segment(manifest, &mut offset, mapping.offsets.end).await? {
-            let mut pieces = self.scan(&segment, mapping.offsets.clone()).await?;
+            let pieces = self.log.tier().scan_committed(self.log.folder(), &segment, mapping.offsets.clone());
+            let mut pieces = self.watched(pieces.await?);
             while !mapping.is_full
                 && let Some(piece) = pieces.try_next().await?
             {
@@ -126,6 +128,7 @@ impl Cleaner<'_> {
         manifest: &Manifest,
         offsets: Range<i64>,
         sieve: Sieve,
+        mut markers: Markers,
         is_exact: bool,
         superseding_timestamp: Option<i64>,
     ) -> Result<Sifted, TierError> {
@@ -134,10 +137,9 @@ impl Cleaner<'_> {
             if !self.may_go_on() {
                 return Ok(sifted);
             }
-            let worthwhile_bytes = if is_exact { 0 } else { segment.bytes / WORTHWHILE_DIVISOR };
-            if let Some(leftover) = retried(|| self.survey(&segment, offsets.clone(), &sieve, worthwhile_bytes)).await?
-            {
-                sifted.leftover_bytes += leftover;
+            let survey = || self.survey(&segment, offsets.clone(), &sieve, markers.clone(), is_exact);
+            if let Some((leftover, after)) = retried(survey).await? {
+                (sifted.leftover_bytes, markers) = (sifted.leftover_bytes + leftover, after);
                 continue;
             }
             let progress = |cleaning: &mut Cleaning| {
@@ -145,11 +147,9 @@ impl Cleaner<'_> {
                 cleaning.rewritten_offset = cleaning.rewritten_offset.max(segment.end_offset);
                 cleaning.compacted_timestamp = cleaning.compacted_timestamp.max(superseding_timestamp);
             };
-            let Some(removed) = retried(|| self.rewrite(std::slice::from_ref(&segment), &sieve, progress)).await?
-            else {
-                return Ok(sifted);
-            };
-            sifted.removed_records += removed;
+            let rewrite = || self.rewrite(std::slice::from_ref(&segment), &sieve, markers.clone(), progress);
+            let Some((removed, after)) = retried(rewrite).await? else { return Ok(sifted) };
+            (sifted.removed_records, markers) = (sifted.removed_records + removed, after);
         }
         Ok(Sifted { is_complete: true, ..sifted })
     }

@@ -2,6 +2,7 @@
 
 use std::ops::{AddAssign, Range};
 
+use tierlog_hot::Aborted;
 use tierlog_hot::batch::{self, Batch, BatchBuilder, BatchError, Record};
 
 use super::key_map::{Fingerprint, KeyMap};
@@ -12,7 +13,8 @@ const GROUP: usize = 64;
 pub(super) enum Sieve {
     /// Keeps every record.
     Open,
-    /// Drops what the map supersedes and, as Kafka does, records without a key. The map ends at `end_offset`.
+    /// Drops what the map supersedes, what was aborted and, as Kafka does, records without a key.
+    /// The map ends at `end_offset`.
     Superseded { map: KeyMap, end_offset: i64 },
     /// Drops the tombstones in this range.
     Tombstones(Range<i64>),
@@ -24,7 +26,7 @@ pub(super) struct Garbage {
     pub records: u64,
     /// An estimate of the stored size.
     pub bytes: u64,
-    /// Some of it belongs to a deleted key, so it must go however little it is.
+    /// Some of it is aborted or belongs to a deleted key, so it must go however little it is.
     pub is_urgent: bool,
 }
 
@@ -67,24 +69,30 @@ pub(super) fn for_each_keyed<'a, M: std::borrow::Borrow<KeyMap>>(
 
 impl Sieve {
     /// The garbage in whole `batches`.
-    pub fn survey(&self, batches: &[u8]) -> Result<Garbage, BatchError> {
+    pub fn survey(&self, batches: &[u8], aborted: &[Aborted]) -> Result<Garbage, BatchError> {
         let (mut garbage, mut scratch) = (Garbage::default(), Vec::new());
         for batch in batch::batches(batches) {
-            garbage += self.judge(&batch?, &mut scratch, |_| {})?;
+            garbage += self.judge(&batch?, aborted, &mut scratch, |_| {})?;
         }
         Ok(garbage)
     }
 
     /// `batches` without their garbage. A batch that loses nothing is copied as it is. One that loses everything
     /// vanishes, unless it ends at `end_offset`: consumers need its header to get past the gap.
-    pub fn filter(&self, batches: &[u8], end_offset: i64) -> Result<(Vec<u8>, Garbage), BatchError> {
+    pub fn filter(
+        &self,
+        batches: &[u8],
+        aborted: &[Aborted],
+        end_offset: i64,
+    ) -> Result<(Vec<u8>, Garbage), BatchError> {
         let (mut out, mut garbage, mut scratch) = (Vec::with_capacity(batches.len()), Garbage::default(), Vec::new());
         for batch in batch::batches(batches) {
             let batch = batch?;
             let mut survivors = BatchBuilder::like(&batch.header, batch.header.codec()?);
-            let dropped = self.judge(&batch, &mut scratch, |record| survivors.keep(record))?;
+            let dropped = self.judge(&batch, aborted, &mut scratch, |record| survivors.keep(record))?;
             garbage += dropped;
-            if dropped.records >= batch.header.record_count as u64 && batch.header.end_offset() < end_offset {
+            let is_emptied = dropped.records >= batch.header.record_count as u64 && !batch.header.is_control();
+            if is_emptied && batch.header.end_offset() < end_offset {
                 continue;
             }
             match dropped.records {
@@ -99,6 +107,7 @@ impl Sieve {
     fn judge(
         &self,
         batch: &Batch<'_>,
+        aborted: &[Aborted],
         scratch: &mut Vec<u8>,
         mut keep: impl FnMut(&Record<'_>),
     ) -> Result<Garbage, BatchError> {
@@ -114,6 +123,9 @@ impl Sieve {
         };
         let header = &batch.header;
         match self {
+            Self::Superseded { .. } if header.record_count > 0 && Aborted::of(aborted, header).is_some() => {
+                return Ok(Garbage { records: header.record_count as u64, bytes: header.len as u64, is_urgent: true });
+            }
             Self::Superseded { map, end_offset } if header.base_offset < *end_offset && !header.is_control() => {
                 for_each_keyed(&mut &*map, batch.records(scratch)?, |map, record, key| {
                     let verdict = match key.map(|key| map.get(key).filter(|newest| newest.offset > record.offset)) {

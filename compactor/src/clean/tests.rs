@@ -8,9 +8,9 @@ use tierlog_tier::testing::{Fault, Rig};
 
 use super::*;
 
-const HOUR_MS: i64 = 3_600_000;
-const FULL: Effort = Effort::Full { end_offset: i64::MAX };
-const COMPACTION: Compaction = Compaction {
+pub(super) const HOUR_MS: i64 = 3_600_000;
+pub(super) const FULL: Effort = Effort::Full { end_offset: i64::MAX };
+pub(super) const COMPACTION: Compaction = Compaction {
     min_dirty_ratio: 0.5,
     min_lag_ms: 0,
     max_lag_ms: None,
@@ -26,7 +26,7 @@ struct Story {
     written: Vec<OwnedRecord>,
 }
 
-fn table(records: &[OwnedRecord]) -> BTreeMap<&[u8], &OwnedRecord> {
+pub(super) fn table(records: &[OwnedRecord]) -> BTreeMap<&[u8], &OwnedRecord> {
     let mut latest: BTreeMap<_, _> = records.iter().map(|record| (record.key.as_deref().unwrap(), record)).collect();
     latest.retain(|_, record| record.value.is_some());
     latest

@@ -1,6 +1,6 @@
 //! Encodes a step's row groups side by side, and streams them into its files in order.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use tierlog_tier::bucket::{Bucket, ObjectWriter};
 use tierlog_tier::{TierError, joined};
@@ -21,7 +21,7 @@ pub(super) struct Files<'a> {
     step: u64,
     is_retry: bool,
     encoding: VecDeque<Encoding>,
-    open: HashMap<Day, (ParquetFile, Upload)>,
+    open: BTreeMap<Day, (ParquetFile, Upload)>,
     finishing: VecDeque<JoinHandle<Result<(), TierError>>>,
     written: Totals,
 }
@@ -35,7 +35,7 @@ struct Encoding {
 impl<'a> Files<'a> {
     pub fn new(bucket: &'a Bucket, name: &'a str, step: u64, is_retry: bool) -> Self {
         let (encoding, finishing) = (VecDeque::new(), VecDeque::new());
-        Self { bucket, name, step, is_retry, encoding, open: HashMap::new(), finishing, written: Totals::default() }
+        Self { bucket, name, step, is_retry, encoding, open: BTreeMap::new(), finishing, written: Totals::default() }
     }
 
     pub async fn add(&mut self, day: Day, rows: Rows, ends_file: bool) -> Result<(), TierError> {

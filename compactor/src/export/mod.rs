@@ -21,7 +21,7 @@ mod step;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -83,7 +83,7 @@ pub struct Exporter {
     stats: Arc<ExportStats>,
     limits: Limits,
     /// By export name, the latest progress that is known to be committed.
-    known: Mutex<HashMap<String, Arc<Progress>>>,
+    known: Mutex<BTreeMap<String, Arc<Progress>>>,
     is_settled: AtomicBool,
     work: tokio::sync::Mutex<Work>,
 }
@@ -94,7 +94,7 @@ struct Work {
     bookmarks: Option<BTreeSet<String>>,
     /// The names that have an open intent, or may have.
     unsettled: BTreeSet<String>,
-    journals: HashMap<String, Journal<Progress>>,
+    journals: BTreeMap<String, Journal<Progress>>,
     step_bytes: Option<u64>,
     is_closed: bool,
 }
@@ -150,6 +150,27 @@ impl Exporter {
     /// Completes every open intent, under whatever name.
     pub async fn settle(&self) -> Result<(), TierError> {
         self.settle_others(&mut *self.work.lock().await, None).await
+    }
+
+    /// Shuts earlier writers out of every export of the topic, `active` included. Open intents wait for later.
+    pub async fn fence(&self, active: Option<&str>) -> Result<(), TierError> {
+        let work = &mut *self.work.lock().await;
+        self.load_bookmarks(work).await?;
+        let names: BTreeSet<_> = work.bookmarks.iter().flatten().cloned().chain(active.map(String::from)).collect();
+        for name in &names {
+            let is_ours = match self.journal(work, name).read().await? {
+                Some(entry) => entry.state.owner == self.owner,
+                None => match self.check_unused(name).await {
+                    Err(TierError::Refused(_)) => false,
+                    outcome => outcome.map(|()| true)?,
+                },
+            };
+            if is_ours {
+                self.bookmark(work, name).await?;
+                self.claim(work, name).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Settles for the last time. After a success, the topic's objects may be deleted.
@@ -216,14 +237,19 @@ impl Exporter {
             Some(Ok(())) => {}
             None => self.check_unused(name).await.inspect_err(|_| self.mark(work, name, true))?,
         }
+        self.bookmark(work, name).await?;
+        self.resume(work, name).await
+    }
+
+    async fn bookmark(&self, work: &mut Work, name: &str) -> Result<(), TierError> {
         if let Some(bookmarks) = work.bookmarks.as_mut().filter(|bookmarks| !bookmarks.contains(name)) {
             self.tier.bucket.put_document(&format!("{}/{name}", self.owner.bookmarks_prefix()), &Bookmark {}).await?;
             bookmarks.insert(name.into());
         }
-        self.resume(work, name).await
+        Ok(())
     }
 
-    async fn settle_others(&self, work: &mut Work, current: Option<&str>) -> Result<(), TierError> {
+    async fn load_bookmarks(&self, work: &mut Work) -> Result<(), TierError> {
         if work.bookmarks.is_none() {
             let prefix = self.owner.bookmarks_prefix();
             let name_in = |key: String| key.rsplit('/').next().unwrap_or_default().to_owned();
@@ -231,6 +257,11 @@ impl Exporter {
             work.bookmarks = Some(work.unsettled.clone());
             self.is_settled.store(work.unsettled.is_empty(), Ordering::SeqCst);
         }
+        Ok(())
+    }
+
+    async fn settle_others(&self, work: &mut Work, current: Option<&str>) -> Result<(), TierError> {
+        self.load_bookmarks(work).await?;
         for name in work.unsettled.clone().iter().filter(|name| Some(name.as_str()) != current) {
             match self.settle_one(work, name).await {
                 // Waiting would hold up the topic for ever, for an export that nobody has asked for any more.
@@ -254,6 +285,13 @@ impl Exporter {
 
     /// Claims the journal, and completes its intent if it has one.
     async fn resume(&self, work: &mut Work, name: &str) -> Result<Arc<Progress>, TierError> {
+        let progress = self.claim(work, name).await?;
+        let progress = self.complete(work, name, progress, true).await?;
+        self.mark(work, name, true);
+        Ok(progress)
+    }
+
+    async fn claim(&self, work: &mut Work, name: &str) -> Result<Arc<Progress>, TierError> {
         self.mark(work, name, false);
         let adopt = |found: Option<&Arc<Progress>>| match found {
             Some(progress) => self.check_owner(name, progress).map(|()| progress.clone()),
@@ -261,8 +299,6 @@ impl Exporter {
         };
         let progress = self.journal(work, name).claim(adopt).await?;
         self.known.lock().insert(name.into(), progress.clone());
-        let progress = self.complete(work, name, progress, true).await?;
-        self.mark(work, name, true);
         Ok(progress)
     }
 

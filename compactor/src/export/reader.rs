@@ -71,7 +71,7 @@ impl<'a> Reader<'a> {
             let (tier, source) = (self.tier.clone(), span.source.clone());
             let folder = self.owner.folder(source.partition);
             let opening = tokio::spawn(async move {
-                let mut pieces = tier.scan(&folder, &source.segment, source.offsets).await?;
+                let mut pieces = tier.scan_committed(&folder, &source.segment, source.offsets).await?;
                 let first = pieces.try_next().await?;
                 Ok(stream::iter(first.map(Ok)).chain(pieces).boxed())
             });

@@ -1,11 +1,13 @@
 //! Writes batches.
 
-use super::{Codec, HEADER_LEN, Header, NO_TIMESTAMP, Record};
+use bytes::Bytes;
+
+use super::{Accepted, Codec, HEADER_LEN, Header, NO_TIMESTAMP, Record};
 
 /// Builds a new batch with [`push`](Self::push), or a rewrite of a stored one with [`keep`](Self::keep).
 #[derive(Debug, Clone)]
 pub struct BatchBuilder {
-    header: Header,
+    pub(super) header: Header,
     codec: Codec,
     plain: Vec<u8>,
 }
@@ -32,7 +34,18 @@ impl BatchBuilder {
 
     /// An empty batch with the offsets, leader epoch, producer and flags of `original`.
     pub fn like(original: &Header, codec: Codec) -> Self {
-        Self { header: Header { record_count: 0, ..*original }, codec, plain: Vec::new() }
+        let mut header = Header { record_count: 0, ..*original };
+        header.set_delete_horizon(None);
+        Self { header, codec, plain: Vec::new() }
+    }
+
+    /// Notes in the batch, as Kafka's cleaner does, from when it may be removed. Only before the first record.
+    pub fn set_delete_horizon(&mut self, horizon_ms: i64) {
+        self.header.set_delete_horizon(Some(horizon_ms));
+    }
+
+    pub fn set_transactional(&mut self) {
+        self.header.set_transactional();
     }
 
     pub fn set_producer(&mut self, id: i64, epoch: i16, base_sequence: i32) {
@@ -77,7 +90,8 @@ impl BatchBuilder {
         headers: impl ExactSizeIterator<Item = (&'h [u8], Option<&'h [u8]>)> + Clone,
     ) {
         if self.header.record_count == 0 {
-            (self.header.base_timestamp, self.header.max_timestamp) = (timestamp, timestamp);
+            self.header.base_timestamp = self.header.delete_horizon().unwrap_or(timestamp);
+            self.header.max_timestamp = timestamp;
         }
         self.header.max_timestamp = self.header.max_timestamp.max(timestamp);
         self.header.record_count += 1;
@@ -106,8 +120,19 @@ impl BatchBuilder {
         out
     }
 
+    /// The batch, for the service's own writes, which need no validation.
+    pub fn accept(mut self) -> Accepted {
+        let mut bytes = Vec::new();
+        self.seal_into(&mut bytes);
+        Accepted { header: self.header, payload: Bytes::from(bytes).slice(HEADER_LEN..), marker: None }
+    }
+
     /// Appends the batch to `out`. One without records is a bare header, as clients expect.
     pub fn finish_into(mut self, out: &mut Vec<u8>) {
+        self.seal_into(out);
+    }
+
+    fn seal_into(&mut self, out: &mut Vec<u8>) {
         if self.header.record_count == 0 {
             self.codec = Codec::None;
             (self.header.base_timestamp, self.header.max_timestamp) = (NO_TIMESTAMP, NO_TIMESTAMP);

@@ -131,7 +131,21 @@ impl Header {
         self.attributes & CONTROL != 0
     }
 
-    pub(super) fn has_delete_horizon(&self) -> bool {
-        self.attributes & DELETE_HORIZON != 0
+    pub(super) fn set_transactional(&mut self) {
+        self.attributes |= TRANSACTIONAL;
+    }
+
+    pub(super) fn set_control(&mut self) {
+        self.attributes |= CONTROL;
+    }
+
+    /// From when compaction may remove the batch, if it has said so.
+    pub fn delete_horizon(&self) -> Option<i64> {
+        (self.attributes & DELETE_HORIZON != 0).then_some(self.base_timestamp)
+    }
+
+    pub(super) fn set_delete_horizon(&mut self, horizon_ms: Option<i64>) {
+        self.attributes = self.attributes & !DELETE_HORIZON | horizon_ms.map_or(0, |_| DELETE_HORIZON);
+        self.base_timestamp = horizon_ms.unwrap_or(self.base_timestamp);
     }
 }

@@ -5,6 +5,7 @@
 mod builder;
 mod codec;
 mod header;
+mod marker;
 mod record;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ mod validate;
 pub use builder::BatchBuilder;
 pub use codec::{Codec, MAX_DECOMPRESSED_BYTES};
 pub use header::{HEADER_LEN, Header, NO_TIMESTAMP};
+pub use marker::Marker;
 pub use record::{Headers, Record, Records};
 pub use validate::{Accepted, Policy, Rejection, validate};
 

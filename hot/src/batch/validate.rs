@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Batch, BatchBuilder, BatchError, Codec, HEADER_LEN, Header, NO_TIMESTAMP, Record, Records};
+use super::{Batch, BatchBuilder, BatchError, Codec, HEADER_LEN, Header, Marker, NO_TIMESTAMP, Record, Records};
 
 /// A rejection names at most this many records.
 const MAX_NAMED_RECORDS: usize = 100;
@@ -58,6 +58,7 @@ pub enum Rejection {
 pub struct Accepted {
     pub(crate) header: Header,
     pub(crate) payload: Bytes,
+    pub(crate) marker: Option<Marker>,
 }
 
 impl Accepted {
@@ -99,7 +100,7 @@ pub fn validate(bytes: &Bytes, policy: &Policy) -> Result<Accepted, Rejection> {
     if header != stored_header {
         header.seal(&payload);
     }
-    Ok(Accepted { header, payload })
+    Ok(Accepted { header, payload, marker: None })
 }
 
 fn check_size(size: usize, policy: &Policy) -> Result<(), Rejection> {
@@ -118,7 +119,7 @@ fn check_header(header: &Header, sent_len: usize) -> Result<(), Rejection> {
         "its record count does not match its offsets"
     } else if header.is_control() {
         "clients may not write control batches"
-    } else if header.has_delete_horizon() {
+    } else if header.delete_horizon().is_some() {
         "clients may not set a delete horizon"
     } else if header.producer_id >= 0 && (header.base_sequence < 0 || header.producer_epoch < 0) {
         "it has a producer id, but a negative sequence or epoch"

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Log, LogState};
 use crate::disk::{Disk, DiskFile};
 use crate::segment::Indexes;
-use crate::{AtPath, Extent, LogError, Segment};
+use crate::{Aborted, AtPath, Extent, LogError, Segment};
 
 /// Makes everything appended so far durable. One job covers any number of appends: this is group commit.
 #[derive(Debug)]
@@ -44,13 +44,14 @@ struct Part {
     extent: Extent,
     indexes: Indexes<Vec<u8>>,
     state: LogState,
+    aborts: Vec<Aborted>,
 }
 
 impl Checkpoint {
     /// Must follow a successful [`SyncJob`] planned at the same time or later. May be planned again after an error.
     pub fn run(&self) -> Result<(), LogError> {
         for part in &self.parts {
-            part.segment.write_summary(part.extent, &part.indexes, part.state.clone())?;
+            part.segment.write_summary(part.extent, &part.indexes, part.state.clone(), &part.aborts)?;
         }
         self.disk.sync_dir(&self.dir).at(&self.dir)
     }
@@ -75,6 +76,8 @@ impl Log {
     }
 
     pub fn finish_sync(&mut self, job: &SyncJob) {
+        // The high watermark follows a sync, so it has passed the markers that the one before covered.
+        self.stable_offset(self.synced_offset);
         self.synced_offset = job.end_offset;
         self.durable_base_offset = job.active_base_offset;
     }
@@ -92,7 +95,9 @@ impl Log {
     pub fn plan_checkpoint(&self) -> Checkpoint {
         let part = |segment: &Arc<Segment>, state: &LogState| {
             let (extent, indexes) = segment.snapshot();
-            Part { segment: segment.clone(), extent, indexes, state: state.clone() }
+            let position = |offset| self.aborts.partition_point(|abort| abort.marker_offset < offset);
+            let aborts = self.aborts[position(extent.base_offset)..position(extent.end_offset)].to_vec();
+            Part { segment: segment.clone(), extent, indexes, state: state.clone(), aborts }
         };
         let closed = self.closed.iter().map(|(segment, state)| part(segment, state));
         let parts = closed.chain([part(&self.active, &self.state)]).collect();

@@ -8,6 +8,8 @@ mod flush;
 mod recovery;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod transaction_tests;
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -16,9 +18,9 @@ use std::sync::Arc;
 pub use flush::{Checkpoint, SyncJob};
 use serde::{Deserialize, Serialize};
 
-use crate::batch::{Accepted, Header};
+use crate::batch::{Accepted, Header, Marker};
 use crate::disk::Disk;
-use crate::{AtPath, Epochs, LogError, Producers, Segment, SequenceError};
+use crate::{Aborted, AtPath, Epochs, LogError, Producers, Segment, SequenceError};
 
 /// How many sealed segments of one log may be open for reading.
 const MAX_OPEN_SEALED: usize = 8;
@@ -41,9 +43,10 @@ pub struct LogState {
 }
 
 impl LogState {
-    fn record(&mut self, batch: &Header, now_ms: i64) {
-        self.producers.record(batch, now_ms);
+    /// Moves on past `batch`. Returns the transaction that it aborts, if that has data here.
+    pub fn record(&mut self, batch: &Header, marker: Option<&Marker>, now_ms: i64) -> Option<Aborted> {
         self.epochs.begin(batch.leader_epoch, batch.base_offset);
+        self.producers.record(batch, marker, now_ms)
     }
 }
 
@@ -75,6 +78,10 @@ pub struct Log {
     closed: VecDeque<(Arc<Segment>, LogState)>,
     active: Arc<Segment>,
     state: LogState,
+    /// Those whose markers are on this disk, in the markers' order.
+    aborts: Vec<Aborted>,
+    /// The first and the marker's offset of transactions whose markers consumers may not see yet.
+    ending: VecDeque<(i64, i64)>,
     leader_epoch: i32,
     bytes: u64,
     synced_offset: i64,
@@ -94,6 +101,14 @@ impl Log {
         let active = Segment::create(disk.clone(), dir, 0)?;
         disk.sync_dir(dir).at(dir)?;
         Ok(Self::assemble(disk, dir, VecDeque::new(), Arc::new(active), LogState::default()))
+    }
+
+    /// Like [`create`](Self::create), for a log whose records below `offset` are elsewhere.
+    pub fn create_at(disk: Arc<dyn Disk>, dir: &Path, offset: i64, state: LogState) -> Result<Self, LogError> {
+        let active = Segment::create(disk.clone(), dir, offset)?;
+        disk.sync_dir(dir).at(dir)?;
+        let log = Self::assemble(disk, dir, VecDeque::new(), Arc::new(active), state);
+        log.plan_checkpoint().run().map(|()| log)
     }
 
     fn assemble(
@@ -116,6 +131,8 @@ impl Log {
             closed: VecDeque::new(),
             active,
             state,
+            aborts: Vec::new(),
+            ending: VecDeque::new(),
             leader_epoch: 0,
             has_partial_write: false,
             recently_read: VecDeque::new(),
@@ -134,7 +151,7 @@ impl Log {
             return Err(AppendError::LargerThanSegment { size, limit: config.segment_bytes });
         }
         let count = i64::from(batch.header.record_count);
-        if let Some(original) = self.state.producers.check(&batch.header)? {
+        if let Some(original) = self.state.producers.check(&batch.header, batch.marker.as_ref())? {
             let (base_offset, max_timestamp) = (original.base_offset, original.max_timestamp);
             return Ok(Appended { base_offset, end_offset: base_offset + count, max_timestamp, is_duplicate: true });
         }
@@ -154,7 +171,9 @@ impl Log {
             return Err(error.into());
         }
         self.active.note_batch(&header, config.index_interval_bytes, now_ms);
-        self.state.record(&header, now_ms);
+        let ended = batch.marker.and_then(|marker| self.state.producers.get(marker.producer_id)?.transaction_start);
+        self.ending.extend(ended.map(|first_offset| (first_offset, header.base_offset)));
+        self.aborts.extend(self.state.record(&header, batch.marker.as_ref(), now_ms));
         self.bytes += size as u64;
         let (base_offset, end_offset) = (header.base_offset, header.end_offset());
         Ok(Appended { base_offset, end_offset, max_timestamp: header.max_timestamp, is_duplicate: false })
@@ -186,6 +205,20 @@ impl Log {
         Ok(())
     }
 
+    pub fn dir(&self) -> &Arc<Path> {
+        &self.dir
+    }
+
+    /// Carries on in `dir`, which must hold a copy of every file. No sync or checkpoint may be under way.
+    pub fn repoint(&mut self, dir: &Path) {
+        self.dir = dir.into();
+        self.recently_read.clear();
+        let closed = self.closed.iter_mut().map(|(segment, _)| segment);
+        for segment in self.sealed.iter_mut().chain(closed).chain([&mut self.active]) {
+            *segment = Arc::new(segment.in_dir(dir));
+        }
+    }
+
     /// The first offset on this disk.
     pub fn start_offset(&self) -> i64 {
         self.segments().next().unwrap_or(&self.active).base_offset()
@@ -205,8 +238,20 @@ impl Log {
         self.closed.front().map_or(&self.active, |(segment, _)| segment).base_offset()
     }
 
+    /// The offset below which every transaction has a marker below `high_watermark`.
     pub fn stable_offset(&mut self, high_watermark: i64) -> i64 {
-        high_watermark
+        while self.ending.pop_front_if(|(_, marker_offset)| *marker_offset < high_watermark).is_some() {}
+        let firsts = self.ending.iter().map(|&(first_offset, _)| first_offset);
+        firsts.chain(self.state.producers.first_open_offset()).fold(high_watermark, i64::min)
+    }
+
+    pub fn producers(&self) -> &Producers {
+        &self.state.producers
+    }
+
+    /// The transactions whose abort markers are on this disk, in the markers' order.
+    pub fn aborts(&self) -> &[Aborted] {
+        &self.aborts
     }
 
     pub fn bytes(&self) -> u64 {
@@ -255,6 +300,8 @@ impl Log {
         let taken: Vec<_> = self.sealed.drain(..count).collect();
         self.bytes -= taken.iter().map(|segment| segment.extent().bytes).sum::<u64>();
         self.recently_read.retain(|segment| segment.extent().end_offset > offset);
+        let start_offset = self.start_offset();
+        self.aborts.drain(..self.aborts.partition_point(|abort| abort.marker_offset < start_offset));
         taken
     }
 

@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Log, LogConfig, LogState};
-use crate::batch::{BatchError, HEADER_LEN, Header};
+use crate::batch::{BatchError, HEADER_LEN, Header, Marker};
 use crate::disk::{self, Disk, DiskFile, TEMPORARY_SUFFIX};
 use crate::format::{self, MAX_DOCUMENT_BYTES};
-use crate::segment::{self, Digest, Indexes, LOG, OFFSET_INDEX, SUMMARY, Summary, TIME_INDEX};
-use crate::{AtPath, Extent, LogError, Region, Segment};
+use crate::segment::{self, ABORT_INDEX, Digest, Indexes, LOG, OFFSET_INDEX, SUMMARY, Summary, TIME_INDEX};
+use crate::{Aborted, AtPath, Extent, LogError, Region, Segment};
 
 const COPY_BYTES: u64 = 1 << 20;
 const MIN_TORN_ZEROS: usize = 32;
@@ -29,7 +29,16 @@ impl Log {
         now_ms: i64,
     ) -> Result<Self, LogError> {
         let interval_bytes = config.index_interval_bytes;
-        Recovery { disk, dir, interval_bytes, dispensable_below, now_ms, summarised: BTreeSet::new() }.run()
+        Recovery {
+            disk,
+            dir,
+            interval_bytes,
+            dispensable_below,
+            now_ms,
+            summarised: BTreeSet::new(),
+            aborts: Vec::new(),
+        }
+        .run()
     }
 }
 
@@ -40,6 +49,8 @@ struct Recovery<'a> {
     dispensable_below: i64,
     now_ms: i64,
     summarised: BTreeSet<i64>,
+    /// Those of the segments recovered so far.
+    aborts: Vec<Aborted>,
 }
 
 /// A segment as far as it has been read.
@@ -47,6 +58,7 @@ struct Progress {
     extent: Extent,
     indexes: Indexes<Vec<u8>>,
     state: LogState,
+    aborts: Vec<Aborted>,
 }
 
 impl Recovery<'_> {
@@ -70,6 +82,7 @@ impl Recovery<'_> {
                     tracing::warn!(%error, "dropping local segments whose records are in the bucket or deleted");
                     segments.drain(..).try_for_each(|segment: Arc<Segment>| segment.remove_files())?;
                     self.handle(Extent::empty(base), None).remove_files()?;
+                    self.aborts.clear();
                 }
                 Err(error) => return Err(error),
             }
@@ -78,7 +91,7 @@ impl Recovery<'_> {
         if wrote {
             self.disk.sync_dir(self.dir).at(self.dir)?;
         }
-        Ok(Log::assemble(self.disk, self.dir, segments, active, state))
+        Ok(Log { aborts: self.aborts, ..Log::assemble(self.disk, self.dir, segments, active, state) })
     }
 
     /// The base offsets of the `.log` files, in order. Removes what an interrupted write or eviction left.
@@ -95,7 +108,7 @@ impl Recovery<'_> {
             match extension {
                 LOG => logs.insert(base),
                 SUMMARY => self.summarised.insert(base) | companions.insert(base),
-                OFFSET_INDEX | TIME_INDEX => companions.insert(base),
+                OFFSET_INDEX | TIME_INDEX | ABORT_INDEX => companions.insert(base),
                 _ => continue,
             };
         }
@@ -110,7 +123,7 @@ impl Recovery<'_> {
 
     /// Returns the segment, the log's state at its end, and whether any file had to be written.
     fn recover_segment(
-        &self,
+        &mut self,
         base: i64,
         next: Option<i64>,
         state_at_start: LogState,
@@ -139,14 +152,15 @@ impl Recovery<'_> {
             self.cut(&whole, progress.extent.bytes, &flaw)?;
         }
 
-        let Progress { extent, mut indexes, state } = progress;
+        let Progress { extent, mut indexes, state, aborts } = progress;
         is_current &= is_last || !indexes.note_max_timestamp(&extent);
         if !is_current {
             whole.file.sync().at(&whole.path)?;
             // The summary must not outlive a power cut that the segment's name does not.
             self.disk.sync_dir(self.dir).at(self.dir)?;
-            self.handle(extent, None).write_summary(extent, &indexes, state.clone())?;
+            self.handle(extent, None).write_summary(extent, &indexes, state.clone(), &aborts)?;
         }
+        self.aborts.extend(aborts);
         Ok((self.handle(extent, is_last.then_some(indexes)), state, !is_current))
     }
 
@@ -163,7 +177,7 @@ impl Recovery<'_> {
 
     /// The progress that a summary vouches for, and whether the index files match it.
     fn resume(&self, summary: Summary, whole: &Region) -> Result<(Progress, bool), LogError> {
-        let Summary { extent, offset_index, time_index, state } = summary;
+        let Summary { extent, offset_index, time_index, state, aborts } = summary;
         if whole.range.end < extent.bytes {
             let reason = format!("it has {} bytes, but {} were synced", whole.range.end, extent.bytes);
             return Err(LogError::damaged(&*whole.path, reason));
@@ -175,7 +189,7 @@ impl Recovery<'_> {
         if let (Some(offsets), Some(times)) =
             (read_index(OFFSET_INDEX, offset_index), read_index(TIME_INDEX, time_index))
         {
-            return Ok((Progress { extent, indexes: Indexes { offsets, times }, state }, true));
+            return Ok((Progress { extent, indexes: Indexes { offsets, times }, state, aborts }, true));
         }
 
         tracing::warn!(segment = %whole.path.display(), "rebuilding missing or damaged indexes");
@@ -183,23 +197,23 @@ impl Recovery<'_> {
         if let Some(flaw) = self.scan(&mut rebuilt, &Region { range: 0..extent.bytes, ..whole.clone() })? {
             return Err(segment::damaged_at(&whole.path, rebuilt.extent.bytes, flaw));
         }
-        Ok((Progress { extent, indexes: rebuilt.indexes, state }, false))
+        Ok((Progress { extent, indexes: rebuilt.indexes, state, aborts }, false))
     }
 
     /// Advances `progress` to the end of `region`, or to the first flaw.
     fn scan(&self, progress: &mut Progress, region: &Region) -> Result<Option<BatchError>, LogError> {
         let mut scanner = Region { range: progress.extent.bytes..region.range.end, ..region.clone() }.scan();
         while let Some(batch) = scanner.try_next().at(&region.path)? {
-            let header = match batch {
+            let (header, marker) = match batch.and_then(|batch| Ok((batch.header, Marker::read(&batch)?))) {
                 // The checksum does not cover the base offset.
-                Ok(batch) if batch.header.base_offset == progress.extent.end_offset => batch.header,
+                Ok((header, marker)) if header.base_offset == progress.extent.end_offset => (header, marker),
                 Ok(_) => return Ok(Some(BatchError::Malformed("its offset does not follow the previous batch"))),
                 Err(flaw) => return Ok(Some(flaw)),
             };
             let position = progress.extent.bytes;
             progress.extent.extend(&header, self.now_ms);
             progress.indexes.note_batch(&progress.extent, position, self.interval_bytes);
-            progress.state.record(&header, self.now_ms);
+            progress.aborts.extend(progress.state.record(&header, marker.as_ref(), self.now_ms));
         }
         Ok(None)
     }
@@ -240,7 +254,7 @@ impl Recovery<'_> {
 
 impl Progress {
     fn start(base_offset: i64, state: LogState) -> Self {
-        Self { extent: Extent::empty(base_offset), indexes: Indexes::default(), state }
+        Self { extent: Extent::empty(base_offset), indexes: Indexes::default(), state, aborts: Vec::new() }
     }
 }
 

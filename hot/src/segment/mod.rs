@@ -22,11 +22,12 @@ pub(crate) use summary::{Digest, Summary};
 
 use crate::batch::{Header, NO_TIMESTAMP};
 use crate::disk::{self, Disk, DiskFile};
-use crate::{AtPath, LogError, LogState, format};
+use crate::{Aborted, AtPath, LogError, LogState, format};
 
 pub(crate) const LOG: &str = "log";
 pub(crate) const OFFSET_INDEX: &str = "index";
 pub(crate) const TIME_INDEX: &str = "timeindex";
+pub(crate) const ABORT_INDEX: &str = "txnindex";
 pub(crate) const SUMMARY: &str = "summary";
 
 pub(crate) fn file_path(dir: &Path, base_offset: i64, extension: &str) -> PathBuf {
@@ -113,6 +114,15 @@ impl Segment {
         Ok(segment)
     }
 
+    /// The same segment, for a copy of its files in `dir`.
+    pub(crate) fn in_dir(&self, dir: &Path) -> Self {
+        let (extent, growing) = {
+            let state = self.state.lock();
+            (state.extent, state.growing.clone())
+        };
+        Self::new(self.disk.clone(), dir, extent, growing)
+    }
+
     pub fn base_offset(&self) -> i64 {
         self.base_offset
     }
@@ -162,16 +172,21 @@ impl Segment {
         extent: Extent,
         indexes: &Indexes<Vec<u8>>,
         state: LogState,
+        aborts: &[Aborted],
     ) -> Result<(), LogError> {
-        for (extension, bytes) in [(OFFSET_INDEX, &indexes.offsets), (TIME_INDEX, &indexes.times)] {
+        // This one is for Kafka's tools; recovery takes the aborts from the summary.
+        let abort_index: Vec<_> = aborts.iter().flat_map(Aborted::encode).collect();
+        let abort_index = (!aborts.is_empty()).then_some((ABORT_INDEX, &abort_index));
+        let files = [(OFFSET_INDEX, &indexes.offsets), (TIME_INDEX, &indexes.times)];
+        for (extension, bytes) in files.into_iter().chain(abort_index) {
             let path = self.path.with_extension(extension);
             let file = self.disk.open_or_create(&path).at(&path)?;
             file.truncate(0).and_then(|()| file.append(bytes, &[])).at(&path)?;
         }
         let (offset_index, time_index) = (Digest::of(&indexes.offsets), Digest::of(&indexes.times));
         let path = self.path.with_extension(SUMMARY);
-        disk::replace(&*self.disk, &path, &format::encode(&Summary { extent, offset_index, time_index, state }))
-            .at(&path)
+        let summary = Summary { extent, offset_index, time_index, state, aborts: aborts.to_vec() };
+        disk::replace(&*self.disk, &path, &format::encode(&summary)).at(&path)
     }
 
     pub(crate) fn seal(&self) {
@@ -194,7 +209,7 @@ impl Segment {
 
     /// Deletes the files of a segment that its log has given up.
     pub fn remove_files(&self) -> Result<(), LogError> {
-        [LOG, OFFSET_INDEX, TIME_INDEX, SUMMARY].into_iter().try_for_each(|extension| {
+        [LOG, OFFSET_INDEX, TIME_INDEX, ABORT_INDEX, SUMMARY].into_iter().try_for_each(|extension| {
             let path = self.path.with_extension(extension);
             disk::allow_missing(self.disk.remove_file(&path)).at(&path)
         })

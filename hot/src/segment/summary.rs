@@ -6,8 +6,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::Extent;
-use crate::LogState;
 use crate::format::Document;
+use crate::{Aborted, LogState};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Summary {
@@ -16,6 +16,8 @@ pub(crate) struct Summary {
     pub time_index: Digest,
     /// As of the end of `extent`.
     pub state: LogState,
+    /// The transactions whose abort markers lie in `extent`.
+    pub aborts: Vec<Aborted>,
 }
 
 impl Document for Summary {

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use tierlog_hot::Aborted;
 use tierlog_tier::{Arrival, Read, ReadRequest, Records, TierError};
 use tierlog_wire::ResponseError;
 use tokio::sync::Notify;
@@ -41,6 +42,8 @@ pub struct Fetched {
     /// The epoch and offset at which the client has records that this log does not.
     pub diverging_epoch: Option<(i32, i64)>,
     pub records: Records,
+    /// The aborted transactions that overlap `records`.
+    pub aborted: Vec<Aborted>,
 }
 
 /// One look at every partition.
@@ -74,6 +77,7 @@ impl Broker {
             let wake_up = parked.get_or_insert_with(|| park(parts, &answers));
             drop(answers);
             tokio::select! {
+                biased;
                 () = wake_up.notified() => {}
                 Some(()) = downloads.next() => {}
                 () = &mut hung_up => deadline = Instant::now(),
@@ -95,7 +99,10 @@ fn park(parts: &[FetchPart], answers: &[Result<Fetched, ResponseError>]) -> Arc<
     for (part, answer) in parts.iter().zip(answers) {
         let Ok(partition) = &part.partition else { continue };
         partition.park(&wake_up);
-        if answer.as_ref().is_ok_and(|seen| seen.high_watermark != partition.high_watermark()) {
+        if answer.as_ref().is_ok_and(|seen| {
+            seen.high_watermark != partition.high_watermark()
+                || seen.last_stable_offset != partition.last_stable_offset()
+        }) {
             wake_up.notify_one();
         }
     }
@@ -126,19 +133,20 @@ impl Round {
         let last_stable_offset = partition.last_stable_offset();
         let high_watermark = partition.high_watermark();
         let log_start_offset = partition.log.start_offset();
-        let fetched = |records, diverging_epoch| Fetched {
+        let fetched = |records, aborted, diverging_epoch| Fetched {
             high_watermark,
             last_stable_offset,
             log_start_offset,
             diverging_epoch,
             records,
+            aborted,
         };
         if part.last_fetched_epoch >= 0 && part.offset >= log_start_offset {
             let (epoch, end_offset) =
                 partition.end_of_epoch(part.last_fetched_epoch).ok_or(ResponseError::OffsetOutOfRange)?;
             if epoch < part.last_fetched_epoch || end_offset < part.offset {
                 self.is_final = true;
-                return Ok(fetched(Records::None, Some((epoch, end_offset))));
+                return Ok(fetched(Records::None, Vec::new(), Some((epoch, end_offset))));
             }
         }
         let request = ReadRequest {
@@ -147,14 +155,14 @@ impl Round {
             max_bytes: part.max_bytes.min(limits.max_bytes.saturating_sub(self.bytes)),
             at_least_one: self.bytes == 0,
         };
-        let records = match partition.log.read(request).await {
-            Ok(Read::Ready { records, has_more }) => {
+        let (records, aborted) = match partition.log.read(request).await {
+            Ok(Read::Ready { records, has_more, aborted }) => {
                 self.is_final |= has_more && !records.is_empty();
-                records
+                (records, aborted)
             }
             Ok(Read::Loading(arrival)) => {
                 self.downloads.push(arrival);
-                Records::None
+                (Records::None, Vec::new())
             }
             Ok(Read::OutOfRange) => return Err(ResponseError::OffsetOutOfRange),
             Err(TierError::Closed) => return Err(ResponseError::NotLeaderOrFollower),
@@ -164,6 +172,6 @@ impl Round {
             }
         };
         self.bytes += records.len();
-        Ok(fetched(records, None))
+        Ok(fetched(records, aborted, None))
     }
 }

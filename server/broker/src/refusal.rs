@@ -72,6 +72,10 @@ impl From<AppendError> for Refusal {
         let code = match error {
             AppendError::Sequence(SequenceError::StaleEpoch { .. }) => ResponseError::InvalidProducerEpoch,
             AppendError::Sequence(SequenceError::OutOfOrder { .. }) => ResponseError::OutOfOrderSequenceNumber,
+            AppendError::Sequence(SequenceError::InTransaction) => ResponseError::InvalidTxnState,
+            AppendError::Sequence(SequenceError::StaleCoordinator { .. }) => {
+                ResponseError::TransactionCoordinatorFenced
+            }
             AppendError::LargerThanSegment { .. } => ResponseError::RecordListTooLarge,
             AppendError::Storage(_) => ResponseError::KafkaStorageError,
         };

@@ -55,7 +55,10 @@ impl Topic {
     }
 
     pub(crate) fn hold(&self, partition: &Partition) -> Hold {
-        self.export_hold(partition)
+        match self.is_internal() {
+            true => Hold { keep_from: partition.checkpoint().offset(), may_delete_retired: true },
+            false => self.export_hold(partition),
+        }
     }
 
     pub(crate) fn local_retention(&self) -> LocalRetention {
@@ -78,17 +81,21 @@ pub(crate) fn log_config(config: &TopicConfig) -> LogConfig {
 pub(crate) struct Topics {
     pub by_name: BTreeMap<String, Arc<Topic>>,
     pub by_id: HashMap<Uuid, Arc<Topic>>,
+    /// Grows with every change.
+    pub version: u64,
 }
 
 impl Topics {
     pub fn put(&mut self, topic: Topic) -> Arc<Topic> {
         let topic = Arc::new(topic);
+        self.version += 1;
         self.by_id.insert(topic.id, topic.clone());
         self.by_name.insert(topic.name.clone(), topic.clone());
         topic
     }
 
     pub fn remove(&mut self, topic: &Topic) {
+        self.version += 1;
         self.by_id.remove(&topic.id);
         self.by_name.remove(&topic.name);
     }

@@ -23,6 +23,7 @@ use futures::channel::oneshot;
 use futures::future::Shared;
 use read_ahead::Readers;
 use shelf::Shelf;
+use tierlog_hot::Aborted;
 use tierlog_hot::batch::{self, TimestampMatch};
 
 use crate::bucket::Bucket;
@@ -76,6 +77,12 @@ pub(crate) async fn resolve<T>(mut attempt: impl FnMut() -> Result<T, Miss>) -> 
     }
 }
 
+pub(crate) struct ColdRead {
+    pub pieces: Vec<Bytes>,
+    pub aborted: Vec<Aborted>,
+    next_offset: i64,
+}
+
 #[derive(Debug)]
 pub(crate) struct Cold {
     bucket: Bucket,
@@ -117,9 +124,9 @@ impl Cold {
 
     pub fn index(&self, folder: &Folder, segment: &Entry) -> Result<Arc<ChunkIndex>, Miss> {
         self.document(&self.indexes, folder, segment, |bucket, folder, segment| async move {
-            let chunks: Box<[_]> = SegmentIndex::load(&bucket, &folder, &segment).await?.chunks.into();
-            let bytes = INDEX_OVERHEAD_BYTES + size_of_val(&*chunks);
-            Ok((Arc::new(ChunkIndex { chunks }), bytes))
+            let SegmentIndex { chunks, aborted, .. } = SegmentIndex::load(&bucket, &folder, &segment).await?;
+            let bytes = INDEX_OVERHEAD_BYTES + size_of_val(&*chunks) + size_of_val(&*aborted);
+            Ok((Arc::new(ChunkIndex { chunks: chunks.into(), aborted: aborted.into() }), bytes))
         })
     }
 
@@ -166,29 +173,18 @@ impl Cold {
 
     /// Whole batches from `request.offset` on, as far as they are in memory and fit.
     /// From `seam` on the disk has the records, so read-ahead ends there.
-    pub fn read(
-        &self,
-        folder: &Folder,
-        entries: &[Entry],
-        seam: i64,
-        request: &ReadRequest,
-    ) -> Result<Vec<Bytes>, Miss> {
+    pub fn read(&self, folder: &Folder, entries: &[Entry], seam: i64, request: &ReadRequest) -> Result<ColdRead, Miss> {
         let outcome = self.read_segment(folder, entries, request);
         let served = outcome
             .as_ref()
-            .map_or((request.offset, 0), |(pieces, next_offset)| (*next_offset, pieces.iter().map(Bytes::len).sum()));
+            .map_or((request.offset, 0), |read| (read.next_offset, read.pieces.iter().map(Bytes::len).sum()));
         if !matches!(outcome, Err(Miss::Failed(_))) {
             self.read_ahead(folder, entries, request.offset..seam, served);
         }
-        Ok(outcome?.0)
+        outcome
     }
 
-    fn read_segment(
-        &self,
-        folder: &Folder,
-        entries: &[Entry],
-        request: &ReadRequest,
-    ) -> Result<(Vec<Bytes>, i64), Miss> {
+    fn read_segment(&self, folder: &Folder, entries: &[Entry], request: &ReadRequest) -> Result<ColdRead, Miss> {
         let segment = self.find_segment(folder, entries, &|entry| entry.end_offset > request.offset)?;
         let segment = segment.ok_or_else(|| TierError::damaged(folder.as_str(), "its manifest has a hole"))?;
         let index = self.index(folder, &segment)?;
@@ -216,7 +212,8 @@ impl Cold {
                 None => break,
             }
         }
-        Ok((pieces, next_offset))
+        let aborted = Aborted::overlapping(&index.aborted, request.offset..next_offset).copied().collect();
+        Ok(ColdRead { pieces, aborted, next_offset })
     }
 
     /// The first record at or after `*from` whose timestamp reaches `target`, in a segment that starts below `limit`.

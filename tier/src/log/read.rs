@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tierlog_hot::batch::{self, NO_TIMESTAMP, TimestampMatch};
-use tierlog_hot::{LogError, Region, Segment, Wait};
+use tierlog_hot::batch::{self, HEADER_LEN, Header, NO_TIMESTAMP, TimestampMatch};
+use tierlog_hot::{Aborted, LogError, Region, Segment, Wait};
 
 use super::TieredLog;
-use crate::cold::resolve;
+use crate::cold::{ColdRead, resolve};
 use crate::manifest::{Entry, Manifest};
 use crate::{Arrival, Miss, TierError, blocking};
 
@@ -55,6 +55,8 @@ pub enum Read {
         records: Records,
         /// More may follow at once, so there is no point in waiting for a fuller answer.
         has_more: bool,
+        /// The aborted transactions that overlap the records, in the order of their markers.
+        aborted: Vec<Aborted>,
     },
     /// The records are on their way from the bucket. Read again once this completes.
     Loading(Arrival),
@@ -82,23 +84,49 @@ impl TieredLog {
             let segment = match self.place_of(request.offset)? {
                 Place::Nowhere => return Ok(Read::OutOfRange),
                 _ if request.offset >= request.limit_offset || (request.max_bytes == 0 && !request.at_least_one) => {
-                    return Ok(Read::Ready { records: Records::None, has_more: false });
+                    return Ok(Read::Ready { records: Records::None, has_more: false, aborted: Vec::new() });
                 }
                 Place::Hot(segment) => segment,
                 Place::Cold(manifest, seam) => {
                     return match self.tier.cold.read(&self.folder, &manifest.entries, seam, &request) {
-                        Ok(pieces) => Ok(Read::Ready { records: Records::Cold(pieces), has_more: true }),
+                        Ok(ColdRead { pieces, aborted, .. }) => {
+                            Ok(Read::Ready { records: Records::Cold(pieces), has_more: true, aborted })
+                        }
                         Err(Miss::Loading(arrival)) => Ok(Read::Loading(arrival)),
                         Err(Miss::Failed(error)) => Err(error),
                     };
                 }
             };
-            let has_more = segment.extent().end_offset < request.limit_offset;
-            match read_hot(segment, request).await {
-                Err(error) if self.was_evicted(&error, request.offset) => {}
-                region => return Ok(Read::Ready { records: Records::Hot(region?), has_more }),
+            let extent = segment.extent();
+            let region = match read_hot(segment, request).await {
+                Err(error) if self.was_evicted(&error, request.offset) => continue,
+                region => region?,
+            };
+            let offsets = request.offset..request.limit_offset.min(extent.end_offset);
+            if let Some(aborted) = self.aborted_among(&region, offsets, extent.bytes).await? {
+                let has_more = extent.end_offset < request.limit_offset;
+                return Ok(Read::Ready { records: Records::Hot(region), has_more, aborted });
             }
         }
+    }
+
+    /// The aborted transactions that overlap `region`, which holds the start of `offsets`.
+    /// `None` if its segment has been evicted meanwhile, and they with it.
+    async fn aborted_among(
+        &self,
+        region: &Region,
+        mut offsets: Range<i64>,
+        segment_bytes: u64,
+    ) -> Result<Option<Vec<Aborted>>, TierError> {
+        let has_any = Aborted::overlapping(self.hot().aborts(), offsets.clone()).next().is_some();
+        if has_any && region.range.end < segment_bytes {
+            let next = Region { range: region.range.end..region.range.end + HEADER_LEN as u64, ..region.clone() };
+            let next = if next.is_cached() { next.read() } else { blocking(move || next.read()).await };
+            offsets.end = Header::parse(&next?).map_or(offsets.end, |next| next.base_offset.min(offsets.end));
+        }
+        let hot = self.hot();
+        Ok((offsets.start >= hot.start_offset())
+            .then(|| Aborted::overlapping(hot.aborts(), offsets).copied().collect()))
     }
 
     /// A copy of what [`read`](Self::read) returns, waiting for the bucket if need be. `None` if out of range.
@@ -141,8 +169,11 @@ impl TieredLog {
         ))
     }
 
+    /// Whether the file has been evicted, or has moved to another directory, so that looking again will help.
     fn was_evicted(&self, error: &LogError, offset: i64) -> bool {
-        error.is_not_found() && offset < self.hot().start_offset()
+        let hot = self.hot();
+        let has_moved = matches!(error, LogError::Io { path, .. } if !path.starts_with(hot.dir()));
+        error.is_not_found() && (offset < hot.start_offset() || has_moved)
     }
 
     fn snapshot(&self) -> Result<Snapshot, TierError> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tierlog_hot::batch::Header;
-use tierlog_hot::{LogError, Region, Segment, Wait};
+use tierlog_hot::{Aborted, LogError, Region, Segment, Wait};
 
 use super::TieredLog;
 use crate::manifest::Editor;
@@ -65,6 +65,7 @@ impl TieredLog {
     /// Uploads `segment` from the batch that holds `from`, verifying every batch on the way.
     async fn upload(&self, segment: Arc<Segment>, from: i64) -> Result<NewSegment, TierError> {
         let extent = segment.extent();
+        let aborted = Aborted::overlapping(self.hot().aborts(), from..extent.end_offset).copied().collect();
         let (region, state) = blocking(move || {
             let region = segment.locate(from..extent.end_offset, usize::MAX, true, Wait::ForDisk)?;
             Ok::<_, LogError>((region, segment.state_at_end()?))
@@ -78,7 +79,7 @@ impl TieredLog {
             writer.write(&source.batches).await?;
             source = source.refilled().await?;
         }
-        writer.finish((extent.first_append_ms, extent.last_append_ms), state).await
+        writer.finish((extent.first_append_ms, extent.last_append_ms), state, aborted).await
     }
 }
 

@@ -159,7 +159,7 @@ async fn gaps_empty_batches_and_markers_are_passed() {
             }
         }
     }
-    let new = writer.finish((Rig::START_MS, Rig::START_MS), LogState::default()).await.unwrap();
+    let new = writer.finish((Rig::START_MS, Rig::START_MS), LogState::default(), Vec::new()).await.unwrap();
     assert!(log.swap(&old, new, |_| {}).await.unwrap() && !kept.is_empty());
 
     world.rows.retain(|row| row.partition == 1 || kept.contains(&row.offset));

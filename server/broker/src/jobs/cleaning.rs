@@ -15,11 +15,13 @@ use tierlog_wire::ResponseError;
 
 use super::Job;
 use super::tiering::evict;
+use crate::state_topic::Checkpoint;
 use crate::{Broker, Partition, Refusal, Topic};
 
 #[derive(Default)]
 pub(crate) struct PartitionCleaning {
     pub job: Job,
+    checkpoint: Checkpoint,
     /// What was last found to need no work, if time alone cannot change that.
     at_rest: Mutex<Option<(Arc<Manifest>, Policy)>>,
 }
@@ -44,6 +46,11 @@ pub struct CleaningStatus {
 }
 
 impl Partition {
+    /// What compaction must stay below, if this is a partition of an internal topic.
+    pub(crate) fn checkpoint(&self) -> &Checkpoint {
+        &self.jobs.cleaning.checkpoint
+    }
+
     pub fn cleaning_status(&self) -> CleaningStatus {
         let cleaning = &self.log.manifest().cleaning;
         CleaningStatus {

@@ -1,16 +1,47 @@
+//! The internal topics, in which the coordinators keep their state.
+//!
+//! They are tiered and compacted like any other, but a start must not need the bucket. So each partition keeps a
+//! compacted replacement of its older part on disk, the checkpoint, and compaction stays below that. Nothing else
+//! evicts their segments. The state is the checkpoint plus the local segments after it; with no checkpoint, as after a
+//! restore, it is read from the bucket once.
+
+mod fold;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::time::Duration;
+
+use fold::Fold;
+pub use fold::{State, Stored};
+use tierlog_hot::batch::{BatchBuilder, Codec};
+use tierlog_hot::{LogError, format};
 use tierlog_settings::{Overrides, TopicConfig};
+use tierlog_tier::{ReadRequest, TierError, blocking};
+
+use crate::jobs::Job;
+use crate::{Acks, Broker, Partition, Produced, Refusal, Topic};
 
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 /// The partitions of each internal topic.
 pub const SHARDS: usize = 4;
 
+const CHECKPOINT_FILE: &str = "state.checkpoint";
+const READ_BYTES: usize = 1 << 20;
+
 pub fn is_internal(topic: &str) -> bool {
     [OFFSETS_TOPIC, TRANSACTIONS_TOPIC].contains(&topic)
 }
 
+/// The settings leave nothing to the broker's defaults that could lose state or keep it from the bucket.
 pub(crate) fn topic_shape() -> (usize, Overrides) {
-    let settings = [("cleanup.policy", "compact"), ("segment.bytes", "16777216"), ("flush.policy", "auto")];
+    let settings = [
+        ("cleanup.policy", "compact"),
+        ("segment.bytes", "16777216"),
+        ("flush.policy", "auto"),
+        ("remote.storage.enable", "true"),
+    ];
     (SHARDS, settings.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
 }
 
@@ -18,6 +49,118 @@ pub(crate) fn kept_on_disk(config: TopicConfig) -> TopicConfig {
     TopicConfig { local_retention_ms: None, local_retention_bytes: None, export_enable: false, ..config }
 }
 
-impl crate::Broker {
-    pub(crate) fn tend_state_topic(self: &std::sync::Arc<Self>, _topic: &std::sync::Arc<crate::Topic>) {}
+#[derive(Default)]
+pub(crate) struct Checkpoint {
+    /// Where the checkpoint on disk is known to end.
+    offset: AtomicI64,
+    /// Held while the file is read and brought up to date.
+    turn: tokio::sync::Mutex<()>,
+    job: Job,
+}
+
+impl Checkpoint {
+    pub fn offset(&self) -> i64 {
+        self.offset.load(SeqCst)
+    }
+}
+
+impl Broker {
+    /// All that has been appended to one partition of an internal topic; nothing if the topic does not exist yet.
+    pub async fn load_state(&self, name: &str, shard: usize) -> Result<State, Refusal> {
+        let Ok(topic) = self.topic(name) else { return Ok(State::default()) };
+        let partition = topic.partition(shard as i32)?;
+        let end_offset = partition.log.hot().end_offset();
+        partition.sync_to(end_offset).await?;
+        let _turn = partition.checkpoint().turn.lock().await;
+        let mut state = self.read_checkpoint(name, partition).await?;
+        if state.end_offset < partition.log.status().local_start_offset {
+            state = self.advance_checkpoint(name, partition, state).await?;
+        }
+        Ok(fold(name, partition, state, end_offset).await?)
+    }
+
+    /// Appends one batch, which is all or nothing, perhaps in the transaction of a producer id and epoch.
+    pub fn append_state(
+        &self,
+        topic: &Topic,
+        shard: usize,
+        records: &[(Vec<u8>, Option<Vec<u8>>)],
+        transaction: Option<(i64, i16)>,
+    ) -> Result<Produced, Refusal> {
+        if records.is_empty() {
+            return Err(Refusal::invalid_request("there is nothing to write"));
+        }
+        let (mut builder, now_ms) = (BatchBuilder::new(Codec::None), self.now_ms());
+        if let Some((producer_id, epoch)) = transaction {
+            builder.set_producer(producer_id, epoch, -1);
+            builder.set_transactional();
+        }
+        records.iter().for_each(|(key, value)| builder.push(now_ms, Some(key), value.as_deref(), &[]));
+        self.append_now(topic.partition(shard as i32)?, &topic.config, &builder.accept(), Acks::All)
+    }
+
+    /// Moves the checkpoints up to the end of the sealed segments.
+    pub(crate) fn tend_state_topic(self: &Arc<Self>, topic: &Arc<Topic>) {
+        for partition in topic.is_internal().then(|| topic.online()).into_iter().flatten() {
+            let (checkpoint, sealed_offset) = (partition.checkpoint(), partition.log.hot().sealed_offset());
+            let Some(run) = (checkpoint.offset() < sealed_offset).then(|| checkpoint.job.begin()).flatten() else {
+                continue;
+            };
+            let (broker, name, partition) = (self.clone(), topic.name.clone(), partition.clone());
+            self.run_job(run, format!("checkpoint {name}-{}", partition.index), Duration::ZERO, async move {
+                let _turn = partition.checkpoint().turn.lock().await;
+                let state = broker.read_checkpoint(&name, &partition).await?;
+                broker.advance_checkpoint(&name, &partition, state).await.map(drop)
+            });
+        }
+    }
+
+    async fn read_checkpoint(&self, name: &str, partition: &Partition) -> Result<State, TierError> {
+        let (disk, path) = (self.tier.disk.clone(), checkpoint_path(name, partition));
+        let saved = match blocking(move || format::load::<State>(&*disk, &path)).await {
+            Ok(saved) => saved.filter(|saved| saved.end_offset <= partition.log.hot().end_offset()).unwrap_or_default(),
+            Err(error @ LogError::Damaged { .. }) => {
+                tracing::warn!(%error, "rebuilding it from the log");
+                State::default()
+            }
+            Err(error) => return Err(error.into()),
+        };
+        partition.checkpoint().offset.store(saved.end_offset, SeqCst);
+        Ok(saved)
+    }
+
+    /// It ends where a segment does, since compaction withdraws whole segments.
+    async fn advance_checkpoint(&self, name: &str, partition: &Partition, saved: State) -> Result<State, TierError> {
+        let sealed_offset = partition.log.hot().sealed_offset();
+        let state = fold(name, partition, saved, sealed_offset).await?;
+        partition.log.check_usable()?;
+        let (disk, path) = (self.tier.disk.clone(), checkpoint_path(name, partition));
+        let state = blocking(move || format::store(&*disk, &path, &state).map(|()| state)).await?;
+        partition.checkpoint().offset.store(state.end_offset, SeqCst);
+        Ok(state)
+    }
+}
+
+/// `state`, brought up to `end_offset`.
+async fn fold(name: &str, partition: &Partition, state: State, end_offset: i64) -> Result<State, TierError> {
+    let mut fold = Fold::resume(state);
+    while fold.end_offset < end_offset {
+        let offset = fold.end_offset;
+        let damaged = |reason: String| {
+            let dir = partition.data_dir.partition_path(name, partition.index);
+            LogError::damaged(dir, format!("after offset {offset}, {reason}"))
+        };
+        let request = ReadRequest { offset, limit_offset: end_offset, max_bytes: READ_BYTES, at_least_one: true };
+        let batches = partition.log.read_bytes(request).await?.unwrap_or_default();
+        let added = blocking(move || fold.add(&batches).map(|()| fold)).await;
+        fold = added.map_err(|error| damaged(error.to_string()))?;
+        if fold.end_offset <= offset {
+            return Err(damaged("records are missing".into()).into());
+        }
+    }
+    Ok(fold.finish())
+}
+
+fn checkpoint_path(name: &str, partition: &Partition) -> PathBuf {
+    partition.data_dir.partition_path(name, partition.index).join(CHECKPOINT_FILE)
 }

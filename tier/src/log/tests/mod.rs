@@ -62,7 +62,7 @@ impl Rig {
             }
         }
         let state = self.tier.segment_index(folder, last).await?.state.clone();
-        let new = writer.finish((old[0].first_append_ms, last.last_append_ms), state).await?;
+        let new = writer.finish((old[0].first_append_ms, last.last_append_ms), state, Vec::new()).await?;
         self.log.swap(old, new, |_| ()).await
     }
 }

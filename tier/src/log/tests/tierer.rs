@@ -306,7 +306,7 @@ async fn local_copies_of_a_rewritten_range_give_way_to_the_bucket() {
     let last = batch::batches(&bytes).flatten().last().unwrap();
     let mut writer = rig.log.segment_writer(0);
     writer.write(last.bytes()).await.unwrap();
-    let new = writer.finish((0, 0), Default::default()).await.unwrap();
+    let new = writer.finish((0, 0), Default::default(), Vec::new()).await.unwrap();
     let rewritten_offset = old.end_offset;
     assert!(rig.log.swap(&[old], new, |cleaning| cleaning.rewritten_offset = rewritten_offset).await.unwrap());
 
