@@ -1,38 +1,132 @@
-//! Runs the transaction coordinator.
+//! Runs the transaction coordinator, whose contract is in [`tierlog_coordinator::transaction`].
+//!
+//! Each transactional id has a gate. An event holds it alone, through all its syncs and markers, so the next request
+//! waits instead of being told to retry. A write shares it from its admission to its append, so no marker can come
+//! between them. Any future here may be dropped half way: the next event, or the timer, takes up the rest.
+
+mod driver;
+mod markers;
+mod registry;
+mod upkeep;
+mod writes;
 
 use std::sync::Arc;
 
-use tierlog_hot::batch::Accepted;
+pub(crate) use registry::Transactions;
+use tierlog_cluster::check_topic_name;
+use tierlog_coordinator::transaction::{Event, MAX_ID_BYTES, Refused};
+pub use tierlog_coordinator::transaction::{IdPattern, Partitions, Phase, Producer, Transaction};
+use tierlog_hot::ProducerInfo;
 use tierlog_wire::ResponseError;
+pub use writes::{Claim, Guard};
 
-use crate::{Acks, Broker, Partition, Produced, Refusal, Topic};
-
-#[derive(Default)]
-pub(crate) struct Transactions {}
-
-/// What a Produce request says of its transaction.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Claim<'a> {
-    pub transactional_id: Option<&'a str>,
-    pub produce_version: i16,
-}
+use crate::{Broker, OFFSETS_TOPIC, Refusal};
 
 impl Broker {
-    pub(crate) async fn start_transactions(self: &Arc<Self>) {}
-
-    /// The transactional id that a producer id belongs to.
-    pub fn transactional_id_of(&self, _producer_id: i64) -> Option<String> {
-        None
+    /// Starts a producer and fences its predecessor, or gives the one that says what it `held` a new epoch.
+    pub async fn init_transactions(
+        self: &Arc<Self>,
+        id: &str,
+        timeout_ms: i32,
+        held: Option<Producer>,
+    ) -> Result<Producer, Refusal> {
+        check_id(id)?;
+        let longest_ms = self.settings.broker().transactions.max_timeout_ms;
+        if !(1..=longest_ms).contains(&timeout_ms) {
+            let message = format!("transaction.timeout.ms is {timeout_ms}, but must be from 1 to {longest_ms}");
+            return Err(Refusal::new(ResponseError::InvalidTransactionTimeout, message));
+        }
+        self.request(id, Event::Init { timeout_ms, held }).await
     }
 
-    pub(crate) async fn append_transactional(
+    /// Opens a transaction if none is open. The partitions must exist.
+    pub async fn add_partitions_to_transaction(
         self: &Arc<Self>,
-        _topic: &Topic,
-        _partition: &Arc<Partition>,
-        _batch: &Accepted,
-        _acks: Acks,
-        _claim: Claim<'_>,
-    ) -> Result<Produced, Refusal> {
-        Err(Refusal::new(ResponseError::InvalidTxnState, "this server does not support transactions"))
+        id: &str,
+        producer: Producer,
+        partitions: Partitions,
+    ) -> Result<(), Refusal> {
+        self.request(id, Event::Add { producer, partitions }).await.map(drop)
+    }
+
+    /// Adds the partition that holds the group's offsets.
+    pub async fn add_group_to_transaction(
+        self: &Arc<Self>,
+        id: &str,
+        producer: Producer,
+        group: &str,
+    ) -> Result<(), Refusal> {
+        self.ensure_topic(OFFSETS_TOPIC).await.map_err(unavailable)?;
+        let partitions = Partitions::from_iter([(OFFSETS_TOPIC, self.offsets_shard(group) as i32)]);
+        self.add_partitions_to_transaction(id, producer, partitions).await
+    }
+
+    /// Commits or aborts, and returns what the producer is from now on. The outcome is then durable, and visible in
+    /// every partition that can be written to.
+    pub async fn end_transaction(
+        self: &Arc<Self>,
+        id: &str,
+        producer: Producer,
+        commit: bool,
+        bumps_epoch: bool,
+    ) -> Result<Producer, Refusal> {
+        self.request(id, Event::End { producer, commit, bumps: bumps_epoch }).await
+    }
+
+    /// Whether the producer may write to the partition at this moment.
+    pub fn verify_transaction(&self, id: &str, producer: Producer, topic: &str, index: i32) -> Result<(), Refusal> {
+        let slot = self.transactions.find(id)?.ok_or(Refused::UnknownProducer)?;
+        Ok(slot.machine.lock().admit(producer, topic, index)?)
+    }
+
+    /// The idempotent and transactional producers that a partition remembers.
+    pub fn producers_of(&self, topic: &str, index: i32) -> Result<Vec<ProducerInfo>, Refusal> {
+        check_topic_name(topic).map_err(|reason| Refusal::new(ResponseError::InvalidTopicException, reason))?;
+        let partition = self.topic(topic)?.partition(index)?.clone();
+        partition.log.check_usable()?;
+        Ok(partition.log.hot().producers().iter().collect())
+    }
+
+    pub fn describe_transaction(&self, id: &str) -> Result<Transaction, Refusal> {
+        let state = self.transactions.find(id)?.and_then(|slot| slot.machine.lock().state().cloned());
+        state.ok_or_else(|| Refusal::new(ResponseError::TransactionalIdNotFound, "there is no such transactional id"))
+    }
+
+    /// What `view` makes of each transactional id, in their order.
+    pub fn list_transactions<T>(&self, view: impl Fn(&str, &Transaction, i64) -> Option<T>) -> Result<Vec<T>, Refusal> {
+        self.transactions.check_all_loaded()?;
+        let (slots, now_ms) = (self.transactions.all(), self.now_ms());
+        Ok(slots.iter().filter_map(|slot| view(&slot.id, slot.machine.lock().state()?, now_ms)).collect())
+    }
+
+    /// The transactional id that a producer id belongs to.
+    pub fn transactional_id_of(&self, producer_id: i64) -> Option<String> {
+        self.transactions.of_producer(producer_id).map(|slot| slot.id.to_string())
+    }
+}
+
+fn check_id(id: &str) -> Result<(), Refusal> {
+    match id.len() {
+        1..=MAX_ID_BYTES => Ok(()),
+        _ => Err(Refusal::invalid_request(format!("a transactional id must have from 1 to {MAX_ID_BYTES} bytes"))),
+    }
+}
+
+/// Clients retry on this code, and give up on a storage error.
+fn unavailable(refusal: impl Into<Refusal>) -> Refusal {
+    Refusal { code: ResponseError::CoordinatorNotAvailable, ..refusal.into() }
+}
+
+impl From<Refused> for Refusal {
+    fn from(refused: Refused) -> Self {
+        let code = match refused {
+            Refused::UnknownProducer => ResponseError::InvalidProducerIdMapping,
+            Refused::Fenced => ResponseError::ProducerFenced,
+            Refused::NotOpen | Refused::EndedOtherwise => ResponseError::InvalidTxnState,
+            Refused::NotAdded => ResponseError::TransactionAbortable,
+            Refused::TooManyPartitions => ResponseError::PolicyViolation,
+            Refused::Unfinished => ResponseError::ConcurrentTransactions,
+        };
+        Self::new(code, refused)
     }
 }

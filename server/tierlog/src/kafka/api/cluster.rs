@@ -1,5 +1,5 @@
 use tierlog_broker::Refusal;
-use tierlog_wire::messages::api_versions_response::ApiVersion;
+use tierlog_wire::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
 use tierlog_wire::messages::describe_cluster_response::DescribeClusterBroker;
 use tierlog_wire::messages::{
     ApiKey, ApiVersionsRequest, ApiVersionsResponse, DescribeClusterRequest, DescribeClusterResponse,
@@ -12,13 +12,28 @@ use super::{Context, Output, error_code, error_message, text};
 pub const ALL_CLUSTER_OPERATIONS: i32 = 8096;
 const BROKER_ENDPOINT: i8 = 1;
 const CONTROLLER_ENDPOINT: i8 = 2;
+/// Each with its level. Clients choose KIP-890's second transaction protocol by these.
+const FEATURES: [(&str, i16); 2] = [("group.version", 1), ("transaction.version", 2)];
+/// Clients heed the features only if this is not negative.
+const FEATURES_EPOCH: i64 = 1;
+const FIRST_VERSION_WITH_FEATURES: i16 = 3;
 
 fn api_version(api: &ApiRange) -> ApiVersion {
     ApiVersion::default().with_api_key(api.key as i16).with_min_version(api.min).with_max_version(api.max)
 }
 
-pub async fn api_versions(_: &Context, _: ApiVersionsRequest, _: i16) -> ApiVersionsResponse {
-    ApiVersionsResponse::default().with_api_keys(SUPPORTED.iter().map(api_version).collect())
+pub async fn api_versions(_: &Context, _: ApiVersionsRequest, version: i16) -> ApiVersionsResponse {
+    let mut response = ApiVersionsResponse::default().with_api_keys(SUPPORTED.iter().map(api_version).collect());
+    if version >= FIRST_VERSION_WITH_FEATURES {
+        response.finalized_features_epoch = FEATURES_EPOCH;
+        for (name, level) in FEATURES {
+            let supported = SupportedFeatureKey::default().with_name(text(name));
+            response.supported_features.push(supported.with_min_version(level).with_max_version(level));
+            let finalized = FinalizedFeatureKey::default().with_name(text(name));
+            response.finalized_features.push(finalized.with_min_version_level(level).with_max_version_level(level));
+        }
+    }
+    response
 }
 
 /// Tells a client that is too new which versions to ask with, in the oldest encoding.

@@ -1,7 +1,10 @@
+use std::sync::Arc;
+
 use bytes::Bytes;
-use tierlog_broker::transactions::Claim;
-use tierlog_broker::{Acks, Produced, Refusal};
+use tierlog_broker::transactions::{Claim, Partitions, Producer};
+use tierlog_broker::{Acks, Broker, Produced, Refusal, Topic};
 use tierlog_hot::batch::{self, Codec};
+use tierlog_wire::messages::produce_request::TopicProduceData;
 use tierlog_wire::messages::produce_response::{
     BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
 };
@@ -38,9 +41,11 @@ pub async fn produce(context: &Context, header: Header, mut body: Bytes) -> anyh
 
     let claim =
         Claim { transactional_id: request.transactional_id.as_ref().map(|id| id.as_str()), produce_version: version };
+    if let Some(id) = claim.transactional_id.filter(|_| claim.adds_implicitly() && acks.is_ok()) {
+        Box::pin(add_all_at_once(broker, id, &request.topic_data, version)).await;
+    }
     for data in request.topic_data {
-        let by_id = version >= FIRST_VERSION_WITH_TOPIC_IDS;
-        let topic = if by_id { broker.topic_by_id(data.topic_id) } else { broker.topic(&data.name) };
+        let topic = topic_of(broker, &data, version);
         let mut rows = Vec::with_capacity(data.partition_data.len());
         for partition in data.partition_data {
             let batch = partition.records.unwrap_or_default();
@@ -64,6 +69,32 @@ pub async fn produce(context: &Context, header: Header, mut body: Bytes) -> anyh
         pending.response.responses.push(topic.with_partition_responses(rows));
     }
     Ok((acks != Ok(Acks::None)).then_some(pending))
+}
+
+fn topic_of(broker: &Broker, data: &TopicProduceData, version: i16) -> Result<Arc<Topic>, Refusal> {
+    if version >= FIRST_VERSION_WITH_TOPIC_IDS { broker.topic_by_id(data.topic_id) } else { broker.topic(&data.name) }
+}
+
+/// Adds the request's partitions to its transaction with one sync, where the batches would each wait for their own.
+async fn add_all_at_once(broker: &Arc<Broker>, id: &str, topics: &[TopicProduceData], version: i16) {
+    let (mut sender, mut missing) = (None, Partitions::default());
+    for data in topics {
+        let Some(topic) = topic_of(broker, data, version).ok().filter(|topic| !topic.is_internal()) else { continue };
+        for partition in data.partition_data.iter().filter(|partition| topic.partition(partition.index).is_ok()) {
+            let header = batch::Header::parse(partition.records.as_deref().unwrap_or_default());
+            let Some(header) = header.ok().filter(batch::Header::is_transactional) else { continue };
+            let producer = Producer { id: header.producer_id, epoch: header.producer_epoch };
+            if *sender.get_or_insert(producer) == producer
+                && broker.verify_transaction(id, producer, &topic.name, partition.index).is_err()
+            {
+                missing.insert(&topic.name, partition.index);
+            }
+        }
+    }
+    if let Some(producer) = sender.filter(|_| !missing.is_empty()) {
+        // Each batch is admitted by itself afterwards, and reports what is wrong.
+        broker.add_partitions_to_transaction(id, producer, missing).await.ok();
+    }
 }
 
 fn is_zstd(batch: &[u8]) -> bool {

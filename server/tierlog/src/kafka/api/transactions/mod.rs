@@ -1,36 +1,36 @@
-use tierlog_broker::Refusal;
-use tierlog_wire::ResponseError;
-use tierlog_wire::messages::{InitProducerIdRequest, InitProducerIdResponse};
+//! The APIs of the transaction coordinator.
 
-use super::{Context, error_code};
+mod inspect;
+mod producer;
 
-pub async fn init_producer_id(context: &Context, request: InitProducerIdRequest, _: i16) -> InitProducerIdResponse {
-    let id = if request.transactional_id.is_some() {
-        Err(Refusal::invalid_request("this server does not support transactions"))
-    } else if (request.producer_id.0 == -1) != (request.producer_epoch == -1) {
-        Err(Refusal::invalid_request("a producer id and its epoch go together"))
-    } else {
-        // Clients retry on this code, and give up on a storage error.
-        let retriable = |refusal| Refusal { code: ResponseError::CoordinatorLoadInProgress, ..refusal };
-        context.broker.new_producer_id().await.map_err(retriable)
-    };
-    InitProducerIdResponse::default()
-        .with_error_code(error_code(&id))
-        .with_producer_epoch(if id.is_ok() { 0 } else { -1 })
-        .with_producer_id(id.unwrap_or(-1).into())
-}
+use bytes::Bytes;
+use tierlog_wire::Header;
+use tierlog_wire::messages::ApiKey;
 
-/// Answers one of this module's APIs. `_hung_up` completes when the client has left.
+use super::{Context, Output};
+
+/// Answers one of this module's APIs.
 pub async fn answer(
     context: &Context,
-    header: &tierlog_wire::Header,
-    mut body: bytes::Bytes,
+    header: &Header,
+    mut body: Bytes,
     _hung_up: impl Future<Output = ()>,
-    output: &mut super::Output,
+    output: &mut Output,
 ) -> anyhow::Result<()> {
-    use tierlog_wire::messages::ApiKey;
+    macro_rules! by {
+        ($handler:path) => {
+            reply!($handler, context, header, body, output)
+        };
+    }
     match header.api_key {
-        ApiKey::InitProducerId => reply!(init_producer_id, context, header, body, output),
+        ApiKey::InitProducerId => by!(producer::init_producer_id),
+        ApiKey::AddPartitionsToTxn => by!(producer::add_partitions),
+        ApiKey::AddOffsetsToTxn => by!(producer::add_offsets),
+        ApiKey::EndTxn => by!(producer::end_transaction),
+        ApiKey::WriteTxnMarkers => by!(inspect::write_markers),
+        ApiKey::DescribeProducers => by!(inspect::describe_producers),
+        ApiKey::DescribeTransactions => by!(inspect::describe_transactions),
+        ApiKey::ListTransactions => by!(inspect::list_transactions),
         other => anyhow::bail!("{other:?} is not supported"),
     }
     Ok(())

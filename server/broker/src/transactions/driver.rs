@@ -1,0 +1,114 @@
+//! Carries out the state machine's effects.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use futures::future::join_all;
+use tierlog_coordinator::transaction::{Effect, Event, Partitions, Phase, Producer, Refused, Transaction, encode_key};
+
+use super::registry::Slot;
+use super::unavailable;
+use crate::{Broker, Refusal, TRANSACTIONS_TOPIC};
+
+impl Broker {
+    /// Handles a client's event, and returns the id's holder after it.
+    pub(super) async fn request(self: &Arc<Self>, id: &str, event: Event) -> Result<Producer, Refusal> {
+        loop {
+            let slot = match event {
+                Event::Init { .. } => self.transactions.find_or_add(id)?,
+                _ => self.transactions.find(id)?.ok_or(Refused::UnknownProducer)?,
+            };
+            let _gate = slot.gate.write().await;
+            if self.transactions.holds(&slot) {
+                return Ok(self.drive(&slot, event).await?.ok_or(Refused::UnknownProducer)?);
+            }
+        }
+    }
+
+    /// Handles one of the coordinator's own events.
+    pub(super) async fn tend(self: &Arc<Self>, slot: &Arc<Slot>, event: Event) -> Result<(), Refusal> {
+        let _gate = slot.gate.write().await;
+        if self.transactions.holds(slot) { self.drive(slot, event).await.map(drop) } else { Ok(()) }
+    }
+
+    /// The caller holds the gate alone.
+    pub(super) async fn drive(
+        self: &Arc<Self>,
+        slot: &Arc<Slot>,
+        mut event: Event,
+    ) -> Result<Option<Producer>, Refusal> {
+        let answer = loop {
+            let effect = slot.machine.lock().step(&event, self.now_ms());
+            let outcome = match effect {
+                Effect::Answer(answer) => {
+                    slot.is_stuck.store(false, SeqCst);
+                    break answer.map_err(Refusal::from);
+                }
+                Effect::Append(state) => self.store(slot, state, &mut event).await,
+                Effect::Sync => self.sync(slot).await,
+                Effect::WriteMarkers { producer, commit, partitions } => {
+                    self.mark_all(slot, producer, commit, &partitions).await
+                }
+                Effect::ReserveProducerId => self.new_producer_id().await.map(|id| slot.machine.lock().reserved(id)),
+            };
+            if let Err(reason) = outcome {
+                let Some(answer) = slot.machine.lock().answer_while_unfinished(&event) else {
+                    break Err(unavailable(reason));
+                };
+                if !slot.is_stuck.swap(true, SeqCst) {
+                    tracing::warn!(id = ?slot.id, %reason, "cannot finish a transaction; will try again");
+                }
+                break answer.map_err(|refused| Refusal { message: reason.message, ..refused.into() });
+            }
+        };
+        if slot.machine.lock().state().is_none() {
+            self.transactions.remove(slot);
+        }
+        answer
+    }
+
+    /// A failed append leaves the machine as it was. Should the record turn up after a crash all the same, it is the
+    /// id's last, and nobody has been promised otherwise.
+    async fn store(
+        self: &Arc<Self>,
+        slot: &Arc<Slot>,
+        state: Option<Transaction>,
+        event: &mut Event,
+    ) -> Result<(), Refusal> {
+        let topic = self.ensure_topic(TRANSACTIONS_TOPIC).await?;
+        let record = (encode_key(&slot.id), state.as_ref().map(Transaction::encode));
+        let produced = self.append_state(&topic, slot.shard(), &[record], None)?;
+        slot.end_offset.store(produced.base_offset + 1, SeqCst);
+        let mut machine = slot.machine.lock();
+        if *event == Event::Tick && machine.state().is_some_and(|old| old.phase == Phase::Ongoing) {
+            tracing::info!(id = ?slot.id, "aborting a transaction that has outlived its transaction.timeout.ms");
+        }
+        self.transactions.track(slot, machine.state().map(|old| old.producer.id), state.as_ref());
+        machine.appended(state, event);
+        Ok(())
+    }
+
+    async fn sync(&self, slot: &Slot) -> Result<(), Refusal> {
+        let topic = self.topic(TRANSACTIONS_TOPIC)?;
+        topic.partition(slot.shard() as i32)?.sync_to(slot.end_offset.load(SeqCst)).await?;
+        slot.machine.lock().synced();
+        Ok(())
+    }
+
+    /// The partitions sync side by side, and one that fails keeps no other from its marker.
+    async fn mark_all(
+        self: &Arc<Self>,
+        slot: &Slot,
+        producer: Producer,
+        commit: bool,
+        partitions: &Partitions,
+    ) -> Result<(), Refusal> {
+        let mut writes = Vec::new();
+        for (topic, index) in partitions.iter() {
+            writes.push(async move {
+                self.mark(topic, index, producer, commit).await.map(|()| slot.machine.lock().marked(topic, index))
+            });
+        }
+        join_all(writes).await.into_iter().collect()
+    }
+}

@@ -1,0 +1,157 @@
+//! The transactional ids in memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64};
+
+use parking_lot::{Mutex, RwLock};
+use tierlog_coordinator::transaction::{Machine, Transaction, partition_of_id};
+use tierlog_wire::ResponseError;
+
+use super::{check_id, unavailable};
+use crate::Refusal;
+use crate::state_topic::SHARDS;
+
+/// New ids are refused beyond this much memory, which is about half a million short ones.
+const MAX_BYTES: usize = 256 << 20;
+const BYTES_PER_ID: usize = 500;
+
+pub(super) struct Slot {
+    pub id: Arc<str>,
+    pub gate: Arc<tokio::sync::RwLock<()>>,
+    /// Changes only while the gate is held alone.
+    pub machine: Mutex<Machine>,
+    /// Where the id's latest record ends in its shard.
+    pub end_offset: AtomicI64,
+    /// A background task is at work on it, or waits at the gate.
+    pub is_tended: AtomicBool,
+    /// The failure to finish its transaction has been logged.
+    pub is_stuck: AtomicBool,
+}
+
+impl Slot {
+    pub fn shard(&self) -> usize {
+        partition_of_id(&self.id, SHARDS)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Transactions(RwLock<Index>);
+
+#[derive(Default)]
+struct Index {
+    /// `None` until the first attempt to load the shard.
+    loaded: [Option<Result<(), Refusal>>; SHARDS],
+    by_id: BTreeMap<Arc<str>, Arc<Slot>>,
+    by_producer: BTreeMap<i64, Arc<Slot>>,
+    open: BTreeSet<Arc<str>>,
+    bytes: usize,
+}
+
+impl Index {
+    fn check_loaded(&self, shard: usize) -> Result<(), Refusal> {
+        let loading = || Err(Refusal::new(ResponseError::CoordinatorLoadInProgress, "transactions are being loaded"));
+        self.loaded[shard].clone().unwrap_or_else(loading)
+    }
+
+    fn insert(&mut self, id: &str, machine: Machine) -> Arc<Slot> {
+        self.bytes += BYTES_PER_ID + id.len();
+        let slot = Arc::new(Slot {
+            id: id.into(),
+            gate: Arc::default(),
+            machine: Mutex::new(machine),
+            end_offset: AtomicI64::new(0),
+            is_tended: AtomicBool::new(false),
+            is_stuck: AtomicBool::new(false),
+        });
+        self.by_id.insert(slot.id.clone(), slot.clone());
+        slot
+    }
+
+    fn track(&mut self, slot: &Arc<Slot>, old_producer_id: Option<i64>, state: Option<&Transaction>) {
+        if let Some(id) = old_producer_id {
+            self.by_producer.remove(&id);
+        }
+        self.by_producer.extend(state.map(|state| (state.producer.id, slot.clone())));
+        match state.is_some_and(|state| state.phase.is_open()) {
+            true => self.open.insert(slot.id.clone()),
+            false => self.open.remove(&slot.id),
+        };
+    }
+}
+
+impl Transactions {
+    pub(super) fn is_loaded(&self, shard: usize) -> bool {
+        self.0.read().check_loaded(shard).is_ok()
+    }
+
+    pub(super) fn check_all_loaded(&self) -> Result<(), Refusal> {
+        (0..SHARDS).try_for_each(|shard| self.0.read().check_loaded(shard))
+    }
+
+    pub(super) fn install(&self, shard: usize, states: Vec<(String, Transaction)>) {
+        let mut index = self.0.write();
+        for (id, state) in states {
+            let slot = index.insert(&id, Machine::resume(state.clone()));
+            index.track(&slot, None, Some(&state));
+        }
+        index.loaded[shard] = Some(Ok(()));
+    }
+
+    /// Returns whether the failure is the first.
+    pub(super) fn fail(&self, shard: usize, reason: Refusal) -> bool {
+        self.0.write().loaded[shard].replace(Err(unavailable(reason))).is_none()
+    }
+
+    pub(super) fn find(&self, id: &str) -> Result<Option<Arc<Slot>>, Refusal> {
+        check_id(id)?;
+        let index = self.0.read();
+        match index.by_id.get(id) {
+            Some(slot) => Ok(Some(slot.clone())),
+            None => index.check_loaded(partition_of_id(id, SHARDS)).map(|()| None),
+        }
+    }
+
+    pub(super) fn find_or_add(&self, id: &str) -> Result<Arc<Slot>, Refusal> {
+        let mut index = self.0.write();
+        index.check_loaded(partition_of_id(id, SHARDS))?;
+        match index.by_id.get(id) {
+            Some(slot) => Ok(slot.clone()),
+            None if index.bytes < MAX_BYTES => Ok(index.insert(id, Machine::default())),
+            None => {
+                let message =
+                    "there are too many transactional ids; reuse them, or lower transactional.id.expiration.ms";
+                Err(Refusal::new(ResponseError::PolicyViolation, message))
+            }
+        }
+    }
+
+    /// A slot can be removed while someone waits at its gate.
+    pub(super) fn holds(&self, slot: &Arc<Slot>) -> bool {
+        self.0.read().by_id.get(&slot.id).is_some_and(|current| Arc::ptr_eq(current, slot))
+    }
+
+    /// The caller holds the gate of `slot`, which is current and has no state.
+    pub(super) fn remove(&self, slot: &Slot) {
+        let mut index = self.0.write();
+        index.by_id.remove(&slot.id);
+        index.bytes -= BYTES_PER_ID + slot.id.len();
+    }
+
+    pub(super) fn track(&self, slot: &Arc<Slot>, old_producer_id: Option<i64>, state: Option<&Transaction>) {
+        self.0.write().track(slot, old_producer_id, state);
+    }
+
+    pub(super) fn of_producer(&self, producer_id: i64) -> Option<Arc<Slot>> {
+        self.0.read().by_producer.get(&producer_id).cloned()
+    }
+
+    pub(super) fn all(&self) -> Vec<Arc<Slot>> {
+        self.0.read().by_id.values().cloned().collect()
+    }
+
+    pub(super) fn open(&self) -> Vec<Arc<Slot>> {
+        let index = self.0.read();
+        index.open.iter().filter_map(|id| index.by_id.get(id).cloned()).collect()
+    }
+}

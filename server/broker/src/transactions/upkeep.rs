@@ -1,0 +1,147 @@
+//! What the coordinator does unasked: loading, finishing what a crash left, time-outs and expiry.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use futures::StreamExt;
+use tierlog_coordinator::transaction::{Event, Producer, Transaction, decode_key};
+use tierlog_wire::ResponseError;
+use tokio::time::Instant;
+
+use super::markers::producer_in;
+use super::registry::Slot;
+use crate::state_topic::{SHARDS, Stored};
+use crate::{Broker, Refusal, TRANSACTIONS_TOPIC, Topic};
+
+/// Open transactions are looked at this often, or as often as the settings ask.
+const TICK: Duration = Duration::from_secs(1);
+const RECOVERY_PAUSE: Duration = Duration::from_secs(10);
+/// Ids that are worked on at once, so that they share syncs.
+const PARALLEL_IDS: usize = 256;
+
+impl Broker {
+    /// A shard that cannot be read puts its own transactional ids out of service, and no others.
+    pub(crate) async fn start_transactions(self: &Arc<Self>) {
+        let is_recovered = self.recover_transactions().await.is_ok();
+        self.jobs.spawn(&self.jobs.background, self.clone().watch_transactions());
+        self.jobs.spawn(&self.jobs.background, self.clone().expire_transactional_ids());
+        if !is_recovered {
+            let broker = self.clone();
+            self.jobs.spawn(&self.jobs.background, async move {
+                tokio::time::sleep(RECOVERY_PAUSE).await;
+                while broker.recover_transactions().await.is_err() {
+                    tokio::time::sleep(RECOVERY_PAUSE).await;
+                }
+            });
+        }
+    }
+
+    /// After a restore, the stored state may be behind both the partitions and the clients. Every id gets a new
+    /// producer id, which fences whoever held it.
+    pub async fn drop_stale_transactions(self: &Arc<Self>) -> Result<(), Refusal> {
+        self.transactions.check_all_loaded()?;
+        self.tend_all(self.transactions.all(), Event::Retire).await
+    }
+
+    async fn recover_transactions(self: &Arc<Self>) -> Result<(), Refusal> {
+        for shard in (0..SHARDS).filter(|shard| !self.transactions.is_loaded(*shard)) {
+            match self.read_shard(shard).await {
+                Ok(states) => self.transactions.install(shard, states),
+                Err(reason) if self.transactions.fail(shard, reason.clone()) => {
+                    tracing::error!(partition = shard, %reason, "cannot load {TRANSACTIONS_TOPIC}; will try again");
+                }
+                Err(_) => {}
+            }
+        }
+        // The timer takes up any that fail.
+        self.tend_all(self.transactions.open(), Event::Settle).await.ok();
+        // Any transaction might be one that the missing shard has committed.
+        self.transactions.check_all_loaded()?;
+        let mut outcome = Ok(());
+        for topic in self.topics() {
+            for partition in topic.online().filter(|partition| partition.log.check_usable().is_ok()) {
+                let open: Vec<_> = partition.log.hot().producers().open_transactions().map(|info| info.id).collect();
+                for producer_id in open {
+                    outcome = outcome.and(self.abort_if_hanging(&topic, partition.index, producer_id).await);
+                }
+            }
+        }
+        outcome
+    }
+
+    async fn read_shard(&self, shard: usize) -> Result<Vec<(String, Transaction)>, Refusal> {
+        let decode = |stored: &Stored| {
+            let state = decode_key(&stored.key).zip(stored.value.as_deref().and_then(Transaction::decode));
+            state.map(|(id, state)| (id.to_owned(), state)).ok_or_else(|| {
+                let place = format!("offset {} of {TRANSACTIONS_TOPIC}-{shard}", stored.offset);
+                let message = format!("the record at {place} is damaged, or was written by a newer tierlog");
+                Refusal::new(ResponseError::CorruptMessage, message)
+            })
+        };
+        let state = self.load_state(TRANSACTIONS_TOPIC, shard).await?;
+        state.committed.iter().filter(|stored| stored.value.is_some()).map(decode).collect()
+    }
+
+    /// Aborts the producer's transaction in the partition if this coordinator would never end it.
+    async fn abort_if_hanging(self: &Arc<Self>, topic: &Topic, index: i32, producer_id: i64) -> Result<(), Refusal> {
+        let slot = self.transactions.of_producer(producer_id);
+        let _gate = match &slot {
+            Some(slot) => Some(slot.gate.write().await),
+            None => None,
+        };
+        let includes = |state: &Transaction| state.partitions.contains(&topic.name, index);
+        let is_known = slot.as_ref().is_some_and(|slot| slot.machine.lock().state().is_some_and(includes));
+        let open = producer_in(topic, index, producer_id)?.filter(|info| info.transaction_start.is_some());
+        let Some(info) = open.filter(|_| !is_known) else { return Ok(()) };
+        tracing::warn!(topic = topic.name, partition = index, producer_id, "aborting a transaction that nobody owns");
+        self.mark(&topic.name, index, Producer { id: producer_id, epoch: info.epoch }, false).await
+    }
+
+    /// Each id gets a task of its own, so that a disk which hangs holds up only the transactions on it.
+    async fn watch_transactions(self: Arc<Self>) {
+        let tick = TICK.min(Duration::from_millis(self.settings.broker().transactions.abort_interval_ms));
+        loop {
+            let began = Instant::now();
+            for slot in self.transactions.open() {
+                let is_due = slot.machine.lock().has_work(&Event::Tick, self.now_ms());
+                if is_due && !slot.is_tended.swap(true, SeqCst) {
+                    let broker = self.clone();
+                    self.jobs.spawn(&self.jobs.background, async move {
+                        broker.tend(&slot, Event::Tick).await.ok();
+                        slot.is_tended.store(false, SeqCst);
+                    });
+                }
+            }
+            tokio::time::sleep_until(began + tick).await;
+        }
+    }
+
+    async fn expire_transactional_ids(self: Arc<Self>) {
+        let config = &self.settings.broker().transactions;
+        loop {
+            let now_ms = self.now_ms();
+            let event = Event::Expire { cutoff_ms: now_ms.saturating_sub(config.id_expiration_ms) };
+            let mut slots = self.transactions.all();
+            slots.retain(|slot| {
+                let machine = slot.machine.lock();
+                machine.state().is_none_or(|state| !state.phase.is_open() && machine.has_work(&event, now_ms))
+            });
+            if let Err(reason) = self.tend_all(slots, event).await {
+                tracing::warn!(%reason, "cannot expire transactional ids; will try again");
+            }
+            tokio::time::sleep(Duration::from_millis(config.expiry_interval_ms)).await;
+        }
+    }
+
+    /// Tends every slot, whatever fails, and returns the first error.
+    async fn tend_all(self: &Arc<Self>, slots: Vec<Arc<Slot>>, event: Event) -> Result<(), Refusal> {
+        let broker = self.clone();
+        let tend = move |slot| {
+            let (broker, event) = (broker.clone(), event.clone());
+            async move { broker.tend(&slot, event).await }
+        };
+        let outcomes = futures::stream::iter(slots).map(tend).buffer_unordered(PARALLEL_IDS);
+        outcomes.fold(Ok(()), |first, next| async { first.and(next) }).await
+    }
+}
