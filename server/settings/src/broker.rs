@@ -16,6 +16,8 @@ pub(crate) const NEVER_MS: u64 = 10 * 365 * 24 * 3_600_000;
 pub struct BrokerConfig {
     pub node_id: i32,
     pub data_dirs: Vec<PathBuf>,
+    /// `None` leaves it to the size of the file system.
+    pub disk_reserve_bytes: Option<u64>,
     pub listener: Address,
     /// Never a wildcard.
     pub advertised: Option<Address>,
@@ -26,6 +28,7 @@ pub struct BrokerConfig {
     pub cache_bytes: u64,
     pub delete_delay_ms: i64,
     pub bucket_timeout_ms: u64,
+    pub bucket_poll_interval_ms: u64,
     pub upload_concurrency: usize,
     pub shutdown_flush_timeout_ms: u64,
     pub num_partitions: i32,
@@ -66,6 +69,7 @@ impl BrokerConfig {
         Ok(Self {
             node_id: node_id(given).transpose()?.unwrap_or_else(|| defaults.get("node.id")),
             data_dirs: data_dirs(&layers.get::<String>("log.dirs"))?,
+            disk_reserve_bytes: layers.get::<i64>("disk.reserve.bytes").try_into().ok(),
             listener,
             advertised,
             http: listeners::http(&layers.get::<String>("http.listener"))?,
@@ -75,6 +79,7 @@ impl BrokerConfig {
             cache_bytes: layers.get("bucket.cache.bytes"),
             delete_delay_ms: layers.get("bucket.delete.delay.ms"),
             bucket_timeout_ms: layers.get("bucket.request.timeout.ms"),
+            bucket_poll_interval_ms: NEVER_MS.min(layers.get("bucket.poll.interval.ms")),
             upload_concurrency: layers.get("bucket.upload.concurrency"),
             shutdown_flush_timeout_ms: layers.get("shutdown.flush.timeout.ms"),
             num_partitions: layers.get("num.partitions"),

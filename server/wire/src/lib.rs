@@ -5,11 +5,13 @@
 
 mod apis;
 pub mod client;
+pub mod consumer_protocol;
 mod error;
 pub mod fetch;
 mod frame;
 mod requests;
 mod responses;
+pub mod sessions;
 mod shape;
 #[cfg(test)]
 mod shape_tests;

@@ -55,6 +55,12 @@ const PARTITION_METADATA: Shape =
     Struct(&[I16, I32, I32, Since(7, &I32), Array(&I32), Array(&I32), Since(5, &Array(&I32))]);
 const DESCRIBED_SETTING: Shape =
     Struct(&[Text, Text, BOOL, I8, BOOL, Array(&Struct(&[Text, Text, I8])), Since(3, &I8), Since(3, &Text)]);
+const PARTITION_ERRORS: Shape = Array(&Struct(&[Text, Array(&Struct(&[I32, I16]))]));
+const COMMITTED_OFFSETS: Shape = Array(&Struct(&[Text, Array(&Struct(&[I32, I64, Since(5, &I32), Text, I16]))]));
+const CLASSIC_MEMBER: Shape = Struct(&[Text, Since(4, &Text), Text, Text, Blob, Blob]);
+const ASSIGNMENT: Shape = Struct(&[Array(&Struct(&[UUID, Text, Array(&I32)]))]);
+const CONSUMER_MEMBER: Shape =
+    Struct(&[Text, Text, Text, I32, Text, Text, Array(&Text), Text, ASSIGNMENT, ASSIGNMENT, Since(1, &I8)]);
 
 responses! {
     ProduceRequest = [
@@ -95,4 +101,30 @@ responses! {
     DescribeConfigsRequest = [I32, Array(&Struct(&[I16, Text, I8, Text, Array(&DESCRIBED_SETTING)]))];
     CreatePartitionsRequest = [I32, Array(&Struct(&[Text, I16, Text]))];
     IncrementalAlterConfigsRequest = [I32, Array(&Struct(&[I16, Text, I8, Text]))];
+    FindCoordinatorRequest = [
+        Since(1, &I32), Until(3, &I16), Since(1, &Until(3, &Text)), Until(3, &I32), Until(3, &Text), Until(3, &I32),
+        Since(4, &Array(&Struct(&[Text, I32, Text, I32, I16, Text]))),
+    ];
+    JoinGroupRequest = [
+        Since(2, &I32), I16, I32, Since(7, &Text), Text, Text, Since(9, &BOOL), Text,
+        Array(&Struct(&[Text, Since(5, &Text), Blob])),
+    ];
+    SyncGroupRequest = [Since(1, &I32), I16, Since(5, &Text), Since(5, &Text), Blob];
+    HeartbeatRequest = [Since(1, &I32), I16];
+    LeaveGroupRequest = [Since(1, &I32), I16, Since(3, &Array(&Struct(&[Text, Text, I16])))];
+    ListGroupsRequest = [Since(1, &I32), I16, Array(&Struct(&[Text, Text, Since(4, &Text), Since(5, &Text)]))];
+    DescribeGroupsRequest = [
+        Since(1, &I32),
+        Array(&Struct(&[I16, Since(6, &Text), Text, Text, Text, Text, Array(&CLASSIC_MEMBER), Since(3, &I32)])),
+    ];
+    ConsumerGroupDescribeRequest = [
+        I32, Array(&Struct(&[I16, Text, Text, Text, I32, I32, Text, Array(&CONSUMER_MEMBER), I32])),
+    ];
+    DeleteGroupsRequest = [I32, Array(&Struct(&[Text, I16]))];
+    OffsetCommitRequest = [Since(3, &I32), PARTITION_ERRORS];
+    OffsetDeleteRequest = [I16, I32, PARTITION_ERRORS];
+    OffsetFetchRequest = [
+        Since(3, &I32), Until(7, &COMMITTED_OFFSETS), Since(2, &Until(7, &I16)),
+        Since(8, &Array(&Struct(&[Text, COMMITTED_OFFSETS, I16]))),
+    ];
 }

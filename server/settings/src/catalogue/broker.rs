@@ -14,6 +14,9 @@ pub(super) static SETTINGS: &[Setting] = &[
         .default("./tierlog-data")
         .rule(Rule::Location)
         .synonyms(&[("log.dirs", 1), ("log.dir", 1)]),
+    effective("disk.reserve.bytes", Long, "Free space in each data directory that client writes may not use.")
+        .default("-1")
+        .min(-1),
     effective("listeners", List, "Where Kafka clients connect.")
         .default("PLAINTEXT://127.0.0.1:9092")
         .rule(Rule::Endpoint),
@@ -36,6 +39,9 @@ pub(super) static SETTINGS: &[Setting] = &[
     effective("bucket.request.timeout.ms", Long, "Time for one bucket request, plus 1 s per 128 KiB that it moves.")
         .default("30000")
         .between(1, i32::MAX as i64),
+    effective("bucket.poll.interval.ms", Long, "Time between checks of who owns the bucket, and of a replica for news.")
+        .default("2000")
+        .min(10),
     effective("bucket.upload.concurrency", Int, "Uploads that run at once.").default("4").between(1, 1024),
     effective("shutdown.flush.timeout.ms", Long, "Time that a clean stop spends on uploading; 0 skips it.")
         .default("20000")

@@ -60,6 +60,7 @@ impl Connection {
         Ok(Self {
             context: Context {
                 broker: server.broker.clone(),
+                fetch_sessions: server.fetch_sessions.clone(),
                 advertised,
                 peer: socket.peer_addr()?.ip().to_canonical(),
             },

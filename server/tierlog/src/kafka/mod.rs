@@ -14,6 +14,7 @@ use tierlog_broker::Broker;
 use tierlog_settings::{Address, BrokerConfig};
 use tierlog_wire::SUPPORTED;
 use tierlog_wire::messages::ApiKey;
+use tierlog_wire::sessions::Sessions;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
@@ -25,6 +26,7 @@ const API_KEYS: usize = 256;
 pub struct Server {
     pub broker: Arc<Broker>,
     pub connections: AtomicU64,
+    pub fetch_sessions: Arc<Sessions>,
     requests: [AtomicU64; API_KEYS],
     request_memory: RequestMemory,
     pub is_stopping: AtomicBool,
@@ -35,6 +37,7 @@ impl Server {
         let config = broker.settings.broker();
         let request_memory = RequestMemory::new(config.queued_request_bytes, config.max_request_bytes);
         Self {
+            fetch_sessions: Arc::new(Sessions::new(config.fetch_session_slots)),
             broker,
             connections: AtomicU64::new(0),
             requests: [const { AtomicU64::new(0) }; _],

@@ -12,7 +12,7 @@ use tierlog_wire::messages::{BrokerId, MetadataRequest, MetadataResponse};
 use super::cluster::ALL_CLUSTER_OPERATIONS;
 use super::{Context, first_of_each, text};
 
-const ALL_TOPIC_OPERATIONS: i32 = 3576;
+pub const ALL_TOPIC_OPERATIONS: i32 = 3576;
 
 pub async fn metadata(context: &Context, request: MetadataRequest, version: i16) -> MetadataResponse {
     let broker = &context.broker;

@@ -16,8 +16,10 @@ mod fetch;
 mod groups;
 mod log_dirs;
 mod metadata;
+mod monitoring;
 mod offsets;
 mod produce;
+mod topic_partitions;
 mod topics;
 mod transactions;
 
@@ -32,6 +34,7 @@ use tierlog_broker::{Broker, Partition, Refusal};
 use tierlog_settings::Address;
 use tierlog_wire::messages::ApiKey;
 use tierlog_wire::protocol::StrBytes;
+use tierlog_wire::sessions::Sessions;
 use tierlog_wire::{Header, decode_request};
 
 use super::output::Output;
@@ -42,6 +45,7 @@ const MAX_MESSAGE_BYTES: usize = 1000;
 /// What a handler knows of its connection.
 pub struct Context {
     pub broker: Arc<Broker>,
+    pub fetch_sessions: Arc<Sessions>,
     /// Where this client should connect.
     pub advertised: Address,
     pub peer: std::net::IpAddr,
@@ -76,6 +80,9 @@ pub async fn answer(
         ApiKey::AlterConfigs => by!(configs::alter_configs),
         ApiKey::IncrementalAlterConfigs => by!(configs::incremental_alter_configs),
         ApiKey::DescribeLogDirs => by!(log_dirs::describe_log_dirs),
+        ApiKey::DescribeTopicPartitions => by!(topic_partitions::describe_topic_partitions),
+        ApiKey::ListPartitionReassignments => by!(monitoring::list_partition_reassignments),
+        ApiKey::DescribeAcls => by!(monitoring::describe_acls),
         ApiKey::FindCoordinator
         | ApiKey::OffsetCommit
         | ApiKey::OffsetFetch

@@ -1,0 +1,89 @@
+//! DescribeTopicPartitions: topics in order of name, a page at a time.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use tierlog_broker::Topic;
+use tierlog_cluster::check_topic_name;
+use tierlog_wire::ResponseError;
+use tierlog_wire::messages::describe_topic_partitions_response::{
+    Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
+};
+use tierlog_wire::messages::{BrokerId, DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse};
+
+use super::metadata::ALL_TOPIC_OPERATIONS;
+use super::{Context, text};
+
+pub async fn describe_topic_partitions(
+    context: &Context,
+    request: DescribeTopicPartitionsRequest,
+    _: i16,
+) -> DescribeTopicPartitionsResponse {
+    let (broker, all) = (&context.broker, context.broker.topics());
+    let mut names: BTreeSet<_> = request.topics.iter().map(|topic| topic.name.as_str()).collect();
+    let (first_name, first_index) =
+        request.cursor.as_ref().map_or(("", 0), |cursor| (cursor.topic_name.as_str(), cursor.partition_index));
+    let mut response = DescribeTopicPartitionsResponse::default();
+    if first_index < 0 || (request.cursor.is_some() && !names.is_empty() && !names.contains(first_name)) {
+        let refused = request.topics.iter().map(|topic| refuse(&topic.name, ResponseError::InvalidRequest));
+        return response.with_topics(refused.collect());
+    }
+    if names.is_empty() {
+        names.extend(all.iter().map(|topic| topic.name.as_str()));
+    }
+
+    let wanted = usize::try_from(request.response_partition_limit).unwrap_or(0);
+    let mut room = wanted.clamp(1, broker.settings.broker().describe_partition_limit);
+    let cursor = |name: &str, index: usize| {
+        Cursor::default().with_topic_name(text(name).into()).with_partition_index(index as i32)
+    };
+    for &name in names.range(first_name..) {
+        if room == 0 {
+            response.next_cursor = Some(cursor(name, 0));
+            break;
+        }
+        let Ok(topic) = broker.topic(name) else {
+            let is_legal = check_topic_name(name).is_ok();
+            let code =
+                if is_legal { ResponseError::UnknownTopicOrPartition } else { ResponseError::InvalidTopicException };
+            let row = refuse(name, code).with_topic_authorized_operations(ALL_TOPIC_OPERATIONS);
+            response.topics.extend((!request.topics.is_empty()).then_some(row));
+            continue;
+        };
+        let start = if name == first_name { first_index as usize } else { 0 };
+        let page = start..topic.partitions.len().min(start + room);
+        room -= page.len();
+        response.topics.push(describe(&topic, page.clone(), BrokerId(broker.node_id())));
+        if page.end < topic.partitions.len() {
+            response.next_cursor = Some(cursor(name, page.end));
+            break;
+        }
+    }
+    response
+}
+
+fn refuse(name: &str, code: ResponseError) -> DescribeTopicPartitionsResponseTopic {
+    DescribeTopicPartitionsResponseTopic::default().with_error_code(code.code()).with_name(Some(text(name).into()))
+}
+
+fn describe(topic: &Topic, page: Range<usize>, node: BrokerId) -> DescribeTopicPartitionsResponseTopic {
+    let partitions = page.map(|index| {
+        let row = DescribeTopicPartitionsResponsePartition::default()
+            .with_partition_index(index as i32)
+            .with_replica_nodes(vec![node])
+            .with_eligible_leader_replicas(Some(Vec::new()))
+            .with_last_known_elr(Some(Vec::new()));
+        match &topic.partitions[index] {
+            Ok(partition) => {
+                row.with_leader_id(node).with_leader_epoch(partition.leader_epoch).with_isr_nodes(vec![node])
+            }
+            Err(_) => row.with_leader_id(BrokerId(-1)).with_offline_replicas(vec![node]),
+        }
+    });
+    DescribeTopicPartitionsResponseTopic::default()
+        .with_name(Some(text(&topic.name).into()))
+        .with_topic_id(topic.id)
+        .with_is_internal(topic.is_internal())
+        .with_partitions(partitions.collect())
+        .with_topic_authorized_operations(ALL_TOPIC_OPERATIONS)
+}
