@@ -12,7 +12,7 @@ use tierlog_wire::messages::list_offsets_request::{ListOffsetsPartition, ListOff
 use tierlog_wire::messages::metadata_request::MetadataRequestTopic;
 use tierlog_wire::messages::metadata_response::{MetadataResponsePartition, MetadataResponseTopic};
 use tierlog_wire::messages::{
-    DescribeConfigsRequest, ListOffsetsRequest, MetadataRequest, MetadataResponse, TopicName,
+    DescribeConfigsRequest, FindCoordinatorRequest, ListOffsetsRequest, MetadataRequest, MetadataResponse, TopicName,
 };
 use tierlog_wire::{ClientRequest, ResponseError};
 use uuid::Uuid;
@@ -21,7 +21,6 @@ use crate::retry::{Refusal, Retries};
 use crate::server::Address;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-pub const READ_COMMITTED: i8 = 1;
 pub const TOPIC_RESOURCE: i8 = 2;
 const BROKER_RESOURCE: i8 = 4;
 /// ListOffsets' stand-ins for a timestamp.
@@ -54,6 +53,14 @@ impl Topic {
 
     pub fn partition_numbers(&self) -> std::ops::Range<i32> {
         0..self.partitions.len() as i32
+    }
+
+    /// The partitions that the user chose, in order, or else all of them.
+    pub fn chosen_partitions(&self, chosen: &[i32]) -> Vec<i32> {
+        let mut partitions = if chosen.is_empty() { self.partition_numbers().collect() } else { chosen.to_vec() };
+        partitions.sort_unstable();
+        partitions.dedup();
+        partitions
     }
 
     pub fn replication_factor(&self) -> usize {
@@ -94,15 +101,25 @@ pub fn topic_name(name: &str) -> TopicName {
 
 pub struct Cluster {
     pub timeout: Duration,
+    /// Whether a partition ends at its first open transaction, and aborted ones are hidden.
+    pub committed_only: bool,
     bootstrap: Address,
     brokers: BTreeMap<i32, Address>,
     connections: HashMap<Address, Client>,
+    /// The group that was last asked about, and where its coordinator is.
+    coordinator: Option<(String, Address)>,
 }
 
 impl Cluster {
     pub async fn connect(bootstrap: Address, timeout: Duration) -> Result<Self> {
-        let mut cluster =
-            Self { timeout, bootstrap: bootstrap.clone(), brokers: BTreeMap::new(), connections: HashMap::new() };
+        let mut cluster = Self {
+            timeout,
+            committed_only: true,
+            bootstrap: bootstrap.clone(),
+            brokers: BTreeMap::new(),
+            connections: HashMap::new(),
+            coordinator: None,
+        };
         match cluster.connection(&bootstrap).await {
             Ok(_) => Ok(cluster),
             Err(ClientError::NotKafka) => Err(anyhow!(
@@ -112,6 +129,16 @@ impl Cluster {
                 "cannot reach {bootstrap}: {error}; start a server with `tierlog serve`, or give another --server"
             )),
         }
+    }
+
+    pub fn reading_uncommitted(self, uncommitted: bool) -> Self {
+        Self { committed_only: !uncommitted, ..self }
+    }
+
+    /// The same cluster, over connections of its own.
+    pub fn sibling(&self) -> Self {
+        let (bootstrap, brokers) = (self.bootstrap.clone(), self.brokers.clone());
+        Self { bootstrap, brokers, connections: HashMap::new(), coordinator: None, ..*self }
     }
 
     /// The time-out as requests carry it.
@@ -137,6 +164,7 @@ impl Cluster {
     /// Abandons every outstanding response. Call it after any failure that is to be retried.
     pub fn disconnect(&mut self) {
         self.connections.clear();
+        self.coordinator = None;
     }
 
     pub async fn send<R: ClientRequest>(&mut self, to: &Address, request: &R) -> Result<Pending<R>> {
@@ -153,6 +181,38 @@ impl Cluster {
     /// Asks the broker that the user named, once.
     pub async fn call<R: ClientRequest>(&mut self, request: &R) -> Result<R::Response> {
         self.call_at(&self.bootstrap.clone(), request).await
+    }
+
+    /// Asks every broker, once.
+    pub async fn call_all<R: ClientRequest>(&mut self, request: &R) -> Result<Vec<R::Response>> {
+        self.metadata(Some(&[]), false).await?;
+        let mut answers = Vec::new();
+        for address in self.brokers.clone().into_values() {
+            answers.push(self.call_at(&address, request).await?);
+        }
+        Ok(answers)
+    }
+
+    /// Asks the group's coordinator, once.
+    pub async fn call_coordinator<R: ClientRequest>(&mut self, group: &str, request: &R) -> Result<R::Response> {
+        let address = match &self.coordinator {
+            Some((known, address)) if known == group => address.clone(),
+            _ => self.find_coordinator(group).await?,
+        };
+        self.call_at(&address, request).await
+    }
+
+    async fn find_coordinator(&mut self, group: &str) -> Result<Address> {
+        let request = FindCoordinatorRequest::default().with_coordinator_keys(vec![group.to_owned().into()]);
+        let found = self.call(&request).await?.coordinators.pop().context("the server's answer is empty")?;
+        Refusal::check(found.error_code, found.error_message.as_deref())?;
+        if !self.brokers.contains_key(&found.node_id.0) {
+            self.metadata(Some(&[]), false).await?;
+        }
+        let address = self.brokers.get(&found.node_id.0).cloned();
+        let address = address.ok_or_else(|| Refusal::new(ResponseError::CoordinatorNotAvailable, None))?;
+        self.coordinator = Some((group.to_owned(), address.clone()));
+        Ok(address)
     }
 
     async fn call_at<R: ClientRequest>(&mut self, address: &Address, request: &R) -> Result<R::Response> {
@@ -195,6 +255,20 @@ impl Cluster {
 
     pub async fn topics(&mut self) -> Result<Vec<Topic>> {
         Ok(self.metadata(None, false).await?.topics.into_iter().map(Topic::new).collect::<Result<_, _>>()?)
+    }
+
+    /// A topic that does not exist has 0.
+    pub async fn partition_counts(&mut self, names: impl Iterator<Item = &String>) -> Result<BTreeMap<String, i32>> {
+        let mut counts: BTreeMap<_, _> = names.map(|name| (name.clone(), 0)).collect();
+        if !counts.is_empty() {
+            let names: Vec<_> = counts.keys().map(String::as_str).collect();
+            for topic in self.metadata(Some(&names), false).await?.topics {
+                if let Some(count) = counts.get_mut(topic.name.unwrap_or_default().as_str()) {
+                    *count = topic.partitions.len() as i32;
+                }
+            }
+        }
+        Ok(counts)
     }
 
     /// Looks a topic up. With `create`, the server may make it, though perhaps only after it has answered.
@@ -268,7 +342,7 @@ impl Cluster {
             for (leader, queries) in cluster.by_leader(topic, queries)? {
                 let request = ListOffsetsRequest::default()
                     .with_replica_id((-1).into())
-                    .with_isolation_level(READ_COMMITTED)
+                    .with_isolation_level(cluster.committed_only.into())
                     .with_timeout_ms(cluster.timeout_ms())
                     .with_topics(vec![
                         ListOffsetsTopic::default().with_name(topic.name.clone()).with_partitions(queries),

@@ -5,6 +5,7 @@ mod compact;
 mod consume;
 mod export;
 mod flush;
+mod group;
 mod http;
 mod output;
 mod produce;
@@ -25,6 +26,9 @@ pub enum Command {
     Produce(produce::Args),
     /// Print a topic's records, from disk and bucket alike
     Consume(consume::Args),
+    /// List, describe, reset or delete consumer groups
+    #[command(subcommand)]
+    Group(group::Command),
     /// Upload everything written so far to the bucket
     Flush(flush::Args),
     /// Remove a compacted topic's superseded records now
@@ -40,6 +44,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::Topic(command) => topic::run(command).await,
         Command::Produce(args) => produce::run(args).await,
         Command::Consume(args) => consume::run(args).await,
+        Command::Group(command) => group::run(command).await,
         Command::Flush(args) => flush::run(args).await,
         Command::Compact(args) => compact::run(args).await,
         Command::Export(command) => export::run(command).await,

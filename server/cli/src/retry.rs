@@ -24,9 +24,20 @@ impl Refusal {
                 "the server's disk or bucket is failing; see its log".to_owned()
             }
             (None, ResponseError::CorruptMessage) => "the server found damaged data; see its log".to_owned(),
+            (None, ResponseError::CoordinatorNotAvailable | ResponseError::CoordinatorLoadInProgress) => {
+                "the group's coordinator is not available; see the server's log".to_owned()
+            }
+            (None, ResponseError::UnstableOffsetCommit) => {
+                "an open transaction is about to move them; wait for it to end".to_owned()
+            }
             (None, _) => format!("the server answered {error} (Kafka error {})", error.code()),
         };
         Self { error, explanation }
+    }
+
+    /// The server's code, if `error` comes from a refusal.
+    pub fn code(error: &anyhow::Error) -> Option<ResponseError> {
+        error.downcast_ref::<Self>().map(|refusal| refusal.error)
     }
 
     pub fn check(code: i16, message: Option<&str>) -> Result<(), Self> {

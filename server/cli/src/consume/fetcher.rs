@@ -13,7 +13,7 @@ use tokio::sync::mpsc::Sender;
 
 use super::NEVER;
 use super::decode::Fetched;
-use crate::cluster::{Cluster, READ_COMMITTED, START, Topic};
+use crate::cluster::{Cluster, START, Topic};
 use crate::retry::{Refusal, Retries};
 use crate::{output, time};
 
@@ -120,10 +120,11 @@ impl Fetcher {
                     .and(recovered.with_context(|| format!("cannot read partition {partition} at offset {next}")));
                 continue;
             }
+            let end = if self.cluster.committed_only { answer.last_stable_offset } else { answer.high_watermark };
             if is_time_up && cursor.stop == NEVER {
-                cursor.stop = answer.last_stable_offset;
+                cursor.stop = end;
             }
-            if next < answer.last_stable_offset.max(cursor.backlog_end) {
+            if next < end.max(cursor.backlog_end) {
                 behind = Some((partition, next));
             }
             let aborted = answer.aborted_transactions.iter().flatten();
@@ -182,7 +183,7 @@ impl Fetcher {
                 .with_max_wait_ms(max_wait_ms)
                 .with_min_bytes(1)
                 .with_max_bytes(2 * self.fetch_bytes)
-                .with_isolation_level(READ_COMMITTED)
+                .with_isolation_level(self.cluster.committed_only.into())
                 .with_topics(vec![topic.with_partitions(partitions)]);
             requests.push((self.cluster.send(&leader, &request).await?, leader));
         }

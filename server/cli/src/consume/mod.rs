@@ -4,12 +4,15 @@
 
 pub mod decode;
 pub mod fetcher;
+mod grouped;
+mod member;
 pub mod position;
 mod printer;
 
 use std::io::IsTerminal;
 
 use anyhow::{Result, bail, ensure};
+use indicatif::ProgressBar;
 use tokio::sync::mpsc;
 
 use self::fetcher::{Cursor, Fetcher, Following};
@@ -27,8 +30,9 @@ const NEVER: i64 = i64::MAX;
 pub struct Args {
     topic: String,
     /// Start here: an offset, a date, a date and time (UTC by default), how long ago (2h), start, end or now
-    #[arg(long, value_name = "POSITION", default_value = "start", value_parser = Position::parse)]
-    from: Position,
+    /// [default: start]
+    #[arg(long, value_name = "POSITION", value_parser = Position::parse)]
+    from: Option<Position>,
     /// Stop just before this; written like --from [default: end]
     #[arg(long, value_name = "POSITION", value_parser = Position::parse)]
     until: Option<Position>,
@@ -38,6 +42,13 @@ pub struct Args {
     /// Read only this partition; may be repeated
     #[arg(short, long, value_name = "N", value_delimiter = ',')]
     partition: Vec<i32>,
+    /// Read as a member of this consumer group: resume at its offsets, and commit what has been printed
+    #[arg(short, long, value_name = "NAME", value_parser = crate::group::parse_name)]
+    #[arg(conflicts_with_all = ["partition", "until"])]
+    group: Option<String>,
+    /// Also print the records of open and aborted transactions
+    #[arg(long)]
+    uncommitted: bool,
     /// Stop after this many records
     #[arg(short = 'n', long, value_name = "N")]
     limit: Option<u64>,
@@ -51,8 +62,35 @@ pub struct Args {
     server: Server,
 }
 
+impl Args {
+    fn start(&self) -> Position {
+        self.from.unwrap_or(Position::Start)
+    }
+
+    async fn connect(&self) -> Result<Cluster> {
+        Ok(self.server.kafka().await?.reading_uncommitted(self.uncommitted))
+    }
+
+    fn printer(&self, progress: &ProgressBar) -> Printer {
+        Printer {
+            topic: self.topic.clone(),
+            way_to_skip: if self.group.is_some() { "`tierlog group reset`" } else { "--partition and --from" },
+            as_json: self.json,
+            is_terminal: std::io::stdout().is_terminal(),
+            timestamps: self.start().time().unwrap_or(i64::MIN)
+                ..self.until.and_then(Position::time).unwrap_or(i64::MAX),
+            remaining: self.limit.unwrap_or(u64::MAX),
+            progress: progress.clone(),
+            bookmarks: Default::default(),
+        }
+    }
+}
+
 pub async fn run(args: Args) -> Result<()> {
-    match (args.from, args.until) {
+    if let Some(group) = &args.group {
+        return grouped::run(&args, group).await;
+    }
+    match (args.start(), args.until) {
         (Position::Offset(from), Some(Position::Offset(until)))
         | (Position::Time(from), Some(Position::Time(until)))
             if from > until =>
@@ -61,27 +99,21 @@ pub async fn run(args: Args) -> Result<()> {
         }
         _ => {}
     }
-    let mut cluster = args.server.kafka().await?;
+    let mut cluster = args.connect().await?;
     let mut topic = cluster.topic(&args.topic).await?;
-    let cursors = cursors(&args, &mut cluster, &mut topic).await?;
+    let partitions = topic.chosen_partitions(&args.partition);
+    let cursors = cursors(&args, &mut cluster, &mut topic, partitions, args.start()).await?;
     let backlog = cursors.iter().map(Cursor::backlog).sum();
     let progress = Progress::offsets("Reading", backlog, args.quiet || backlog == 0);
     let until_time = args.until.and_then(Position::time);
-    let printer = Printer {
-        topic: args.topic,
-        as_json: args.json,
-        is_terminal: std::io::stdout().is_terminal(),
-        timestamps: args.from.time().unwrap_or(i64::MIN)..until_time.unwrap_or(i64::MAX),
-        remaining: args.limit.unwrap_or(u64::MAX),
-        progress: progress.clone(),
-    };
+    let printer = args.printer(&progress);
     let following = (args.follow && cursors.iter().any(|cursor| cursor.stop == NEVER))
         .then_some(Following { until_time, takes_new_partitions: args.partition.is_empty() });
 
     let (sender, receiver) = mpsc::channel(2);
     let mut printing = tokio::task::spawn_blocking(move || printer.run(receiver));
     tokio::select! {
-        printed = &mut printing => printed?,
+        printed = &mut printing => printed?.map(drop),
         fetched = Fetcher::new(cluster, topic, cursors, following, progress.clone()).run(sender) => {
             printing.await?.and(fetched)
         }
@@ -89,20 +121,25 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 /// Where to start and stop in each partition.
-async fn cursors(args: &Args, cluster: &mut Cluster, topic: &mut Topic) -> Result<Vec<Cursor>> {
-    let mut partitions =
-        if args.partition.is_empty() { topic.partition_numbers().collect() } else { args.partition.clone() };
-    partitions.sort_unstable();
-    partitions.dedup();
+async fn cursors(
+    args: &Args,
+    cluster: &mut Cluster,
+    topic: &mut Topic,
+    partitions: Vec<i32>,
+    from: Position,
+) -> Result<Vec<Cursor>> {
+    if partitions.is_empty() {
+        return Ok(Vec::new());
+    }
     let starts = cluster.offsets(topic, &partitions, START).await?;
     let ends = cluster.offsets(topic, &partitions, END).await?;
-    let firsts = match args.from {
+    let firsts = match from {
         Position::Start => starts.clone(),
         Position::End => ends.clone(),
         Position::Offset(offset) => {
             let end = ends.iter().copied().fold(0, i64::max);
             ensure!(
-                offset <= end,
+                offset <= end || args.group.is_some(),
                 "--from {offset} is past the end, which is offset {end}; give a lower offset, or a time such as 2024-05-17 or 2h"
             );
             for (partition, start) in partitions.iter().zip(&starts).filter(|(_, start)| **start > offset) {

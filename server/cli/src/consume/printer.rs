@@ -1,6 +1,9 @@
 //! Writes records to standard output.
 
+use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -14,48 +17,93 @@ use crate::output;
 
 const WRITE_BYTES: usize = 256 << 10;
 
+/// What a printer shares with whoever commits its progress.
+#[derive(Default)]
+pub struct Bookmarks {
+    /// By partition, the offset below which every wanted record has been written.
+    offsets: Mutex<BTreeMap<i32, i64>>,
+    is_stopped: AtomicBool,
+}
+
+impl Bookmarks {
+    pub fn at(offsets: impl Iterator<Item = (i32, i64)>) -> Self {
+        Self { offsets: Mutex::new(offsets.collect()), ..Self::default() }
+    }
+
+    pub fn offsets(&self) -> BTreeMap<i32, i64> {
+        self.offsets.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Asks the printer to write what it has formatted, and no more.
+    pub fn stop(&self) {
+        self.is_stopped.store(true, SeqCst);
+    }
+
+    fn set(&self, partition: i32, offset: i64) {
+        self.offsets.lock().unwrap_or_else(PoisonError::into_inner).insert(partition, offset);
+    }
+}
+
 pub struct Printer {
     pub topic: String,
+    /// The options or the command that get past damage.
+    pub way_to_skip: &'static str,
     pub as_json: bool,
     pub is_terminal: bool,
     pub timestamps: Range<i64>,
     pub remaining: u64,
     pub progress: ProgressBar,
+    pub bookmarks: Arc<Bookmarks>,
 }
 
 impl Printer {
-    /// Blocks until the fetches end or the limit is reached.
-    pub fn run(mut self, mut fetches: Receiver<Fetched>) -> Result<()> {
+    /// Blocks until the fetches end, the limit is reached or it is stopped. Returns what is left of the limit.
+    pub fn run(mut self, mut fetches: Receiver<Fetched>) -> Result<u64> {
         let (mut scratch, mut out, timestamps) = (Vec::new(), Vec::new(), self.timestamps.clone());
-        while self.remaining > 0
+        while self.wants_more()
             && let Some(fetched) = fetches.blocking_recv()
         {
             let (partition, covered) = (fetched.partition, fetched.backlog_covered);
-            let mut written = Ok(());
+            let end = fetched.end_offset().map(|end| end.min(fetched.offsets.end));
+            let (mut written, mut reached, mut is_whole) = (Ok(()), None, true);
             let decoded = fetched.records(&timestamps, &mut scratch, |record| {
-                self.format(partition, record, &mut out);
-                self.remaining -= 1;
-                if out.len() >= WRITE_BYTES {
-                    written = self.write(&mut out);
+                is_whole = self.wants_more();
+                if !is_whole {
+                    return ControlFlow::Break(());
                 }
-                if self.remaining == 0 || written.is_err() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                self.format(partition, record, &mut out);
+                (self.remaining, reached) = (self.remaining - 1, Some(record.offset.saturating_add(1)));
+                if out.len() >= WRITE_BYTES {
+                    written = self.write(&mut out, partition, reached);
+                }
+                is_whole = written.is_ok() && self.remaining > 0;
+                if is_whole { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             });
-            let decoded =
-                decoded.map_err(|damage| anyhow::anyhow!("{damage}; skip past it with --partition and --from"));
-            written.and_then(|()| self.write(&mut out)).and(decoded)?;
+            // Markers, aborted records and gaps after the last record are behind us too.
+            let reached = if is_whole && decoded.is_ok() { end } else { reached };
+            let decoded = decoded.map_err(|damage| anyhow::anyhow!("{damage}; skip past it with {}", self.way_to_skip));
+            written.and_then(|()| self.write(&mut out, partition, reached)).and(decoded)?;
             self.progress.inc(covered);
             if Some(self.progress.position()) >= self.progress.length() {
                 self.progress.finish_and_clear();
             }
         }
-        Ok(())
+        Ok(self.remaining)
     }
 
-    fn write(&self, out: &mut Vec<u8>) -> Result<()> {
+    fn wants_more(&self) -> bool {
+        self.remaining > 0 && !self.bookmarks.is_stopped.load(SeqCst)
+    }
+
+    /// Writes `out`, which brings `partition` up to the offset `reached`.
+    fn write(&self, out: &mut Vec<u8>, partition: i32, reached: Option<i64>) -> Result<()> {
         let shares_the_screen = self.is_terminal && !out.is_empty();
-        let result = if shares_the_screen { self.progress.suspend(|| output::write(out)) } else { output::write(out) };
+        if shares_the_screen { self.progress.suspend(|| output::write(out)) } else { output::write(out) }?;
         out.clear();
-        result
+        if let Some(offset) = reached {
+            self.bookmarks.set(partition, offset);
+        }
+        Ok(())
     }
 
     fn format(&self, partition: i32, record: Record, out: &mut Vec<u8>) {
