@@ -3,6 +3,7 @@
 //! [`TieredLog`] is one partition across disk and bucket. [`Tier`] is what all partitions share.
 
 pub mod audit;
+mod blocking;
 pub mod bucket;
 mod cold;
 mod error;
@@ -16,10 +17,11 @@ pub mod testing;
 
 use std::sync::Arc;
 
+pub use blocking::{blocking, spawn_blocking};
 pub use cold::{Arrival, Miss};
 pub use error::TierError;
 pub use folder::Folder;
-pub use log::{LocalRetention, Read, ReadRequest, Records, Retention, Status, TieredLog};
+pub use log::{History, LocalRetention, Mismatch, Read, ReadRequest, Records, Retention, Status, TieredLog};
 pub use segment::{NewSegment, SegmentIndex, SegmentWriter};
 use tierlog_hot::Clock;
 use tierlog_hot::disk::Disk;
@@ -68,11 +70,6 @@ impl Tier {
     pub fn cold_memory_bytes(&self) -> u64 {
         self.cold.memory_bytes()
     }
-}
-
-/// Runs work that may wait for the disk away from the async threads.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    joined(tokio::task::spawn_blocking(work)).await
 }
 
 /// The result of a task that nobody aborts.

@@ -7,16 +7,16 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tierlog_cluster::{Command, CommandLog, Metadata, check_topic_name, names_collide};
+use tierlog_cluster::{Command, CommandLog, MAX_PARTITIONS_PER_TOPIC, Metadata, check_topic_name, names_collide};
 use tierlog_hot::LogError;
 use tierlog_settings::{Overrides, Scope, TopicConfig};
 use tierlog_tier::{Folder, TieredLog, blocking};
 use tierlog_wire::ResponseError;
 use uuid::Uuid;
 
-use crate::{Broker, Partition, Refusal, Topic, state_topic};
+use crate::data_dirs::random_id;
+use crate::{Broker, OFFSETS_TOPIC, Partition, Refusal, Topic, state_topic};
 
-const MAX_PARTITIONS_PER_TOPIC: usize = 10_000;
 const MAX_PARTITIONS: usize = 100_000;
 
 #[derive(Debug, Clone, Default)]
@@ -64,12 +64,20 @@ impl Broker {
         work: impl FnOnce(&mut Change<'_>) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
         let broker = self.clone();
-        blocking(move || work(&mut Change { commands: &mut broker.commands.lock(), broker: &broker })).await
+        blocking(move || {
+            let commands = &mut broker.commands.lock();
+            broker.check_in_service()?;
+            work(&mut Change { commands, broker: &broker })
+        })
+        .await
     }
 
     /// The partition count and settings that the topic would be created with.
     pub fn check_new_topic(&self, new: &NewTopic) -> Result<(usize, Overrides), Refusal> {
         let name = &new.name;
+        if name != OFFSETS_TOPIC {
+            self.check_writable()?;
+        }
         check_topic_name(name).map_err(|reason| Refusal::new(ResponseError::InvalidTopicException, reason))?;
         if let Some(other) = self.topics.read().by_name.keys().find(|other| names_collide(other, name)) {
             return Err(match other == name {
@@ -97,7 +105,7 @@ impl Broker {
 
     pub async fn create_topic(self: &Arc<Self>, new: NewTopic) -> Result<Arc<Topic>, Refusal> {
         self.change(move |change| {
-            let (broker, name, id) = (change.broker, new.name.clone(), Uuid::new_v4());
+            let (broker, name, id) = (change.broker, new.name.clone(), random_id());
             let (count, config) = broker.check_new_topic(&new)?;
             let command = Command::CreateTopic { name, id, partitions: count, config: config.clone() };
             let partitions = change.add_partitions(&new.name, id, 0..count, command)?;
@@ -108,10 +116,11 @@ impl Broker {
         .await
     }
 
-    /// The topic, created with the defaults if it is missing.
+    /// The topic, created with the defaults if it is missing. A replica creates only what its groups need.
     pub async fn ensure_topic(self: &Arc<Self>, name: &str) -> Result<Arc<Topic>, Refusal> {
-        if let Ok(topic) = self.topic(name) {
-            return Ok(topic);
+        let found = self.topic(name);
+        if found.is_ok() || (self.is_replica() && name != OFFSETS_TOPIC) {
+            return found;
         }
         let created = self.create_topic(NewTopic { name: name.into(), ..NewTopic::default() }).await;
         created.or_else(|refusal| self.topic(name).map_err(|_| refusal))
@@ -119,6 +128,7 @@ impl Broker {
 
     /// Raises the topic's partition count to `count`.
     pub async fn grow_topic(self: &Arc<Self>, name: String, count: i32, validate_only: bool) -> Result<(), Refusal> {
+        self.check_writable()?;
         self.change(move |change| {
             let (broker, topic) = (change.broker, change.user_topic(&name)?);
             let count = broker.check_partition_count(topic.partitions.len(), count)?;
@@ -136,6 +146,7 @@ impl Broker {
 
     /// Removes the topic from the service and the disk. Its objects leave the bucket in the background.
     pub async fn delete_topic(self: &Arc<Self>, id: Uuid) -> Result<(), Refusal> {
+        self.check_writable()?;
         if !self.settings.broker().delete_topic_enable {
             return Err(Refusal::new(ResponseError::TopicDeletionDisabled, "delete.topic.enable is false"));
         }
@@ -166,6 +177,7 @@ impl Broker {
         replace: bool,
         validate_only: bool,
     ) -> Result<(), Refusal> {
+        self.check_writable()?;
         self.change(move |change| {
             let broker = change.broker;
             let edit = |scope, current| broker.edited(scope, if replace { Overrides::new() } else { current }, &edits);
@@ -190,7 +202,9 @@ impl Broker {
             for topic in broker.topics().into_iter().filter(is_affected) {
                 let overrides = metadata.topics[&topic.name].config.clone();
                 let config = broker.topic_config(&topic.name, &overrides);
-                broker.topics.write().put(Topic { overrides, config, ..Topic::clone(&topic) });
+                // What is uploaded, compacted or exported under these settings must be restored with them.
+                let version = metadata.version;
+                broker.topics.write().put(Topic { overrides, config, version, ..Topic::clone(&topic) });
                 topic.online().for_each(|partition| partition.jobs.reconsider());
             }
             Ok(())
@@ -274,19 +288,22 @@ impl Change<'_> {
         for partition in broker.topics().iter().flat_map(|topic| topic.online()) {
             *load.entry(Arc::as_ptr(&partition.data_dir)).or_default() += 1;
         }
+        let leader_epoch = broker.metadata().topics.get(topic).map_or(0, |meta| meta.highest_epoch());
+        let sound_dirs = || broker.data_dirs.iter().filter(|dir| dir.failure().is_none());
         let mut created = Vec::new();
         let creation = indexes.map(|index| index as i32).try_for_each(|index| {
-            let dirs = broker.data_dirs.iter();
-            let dir = dirs.min_by_key(|dir| load.get(&Arc::as_ptr(dir)).copied()).unwrap_or(&broker.data_dirs[0]);
+            let dir = sound_dirs().min_by_key(|dir| (dir.is_full(), load.get(&Arc::as_ptr(dir)).copied()));
+            let dir = dir.unwrap_or(&broker.data_dirs[0]);
             *load.entry(Arc::as_ptr(dir)).or_default() += 1;
             let path = dir.partition_path(topic, index);
             let log = dir.create_partition(&path, id).and_then(|()| {
-                TieredLog::create(broker.tier.clone(), &path, Folder::new(topic, id.as_u128(), index), broker.epoch(0))
+                let folder = Folder::new(topic, id.as_u128(), index);
+                TieredLog::create(broker.tier.clone(), &path, folder, broker.epoch(leader_epoch))
             });
-            created.push(Partition::new(index, 0, log?, dir.clone(), broker.jobs.wake_up.clone()));
+            created.push(Partition::new(index, leader_epoch, log?, dir.clone(), broker.jobs.wake_up.clone()));
             Ok::<_, LogError>(())
         });
-        if let Err(error) = creation.and_then(|()| broker.data_dirs.iter().try_for_each(|dir| dir.sync())) {
+        if let Err(error) = creation.and_then(|()| sound_dirs().try_for_each(|dir| dir.sync())) {
             created.iter().for_each(|partition| discard(topic, partition));
             return Err(error.into());
         }

@@ -42,7 +42,7 @@ impl Exports {
 }
 
 pub(crate) struct TopicExport {
-    exporter: Exporter,
+    pub exporter: Exporter,
     attempts: Mutex<Attempts>,
 }
 
@@ -96,7 +96,7 @@ impl Topic {
         self.config.export_name.as_ref().unwrap_or(&self.name)
     }
 
-    fn active_export(&self) -> Option<&str> {
+    pub(crate) fn active_export(&self) -> Option<&str> {
         self.config.export_enable.then(|| self.export_name())
     }
 
@@ -158,6 +158,7 @@ impl Topic {
 impl Broker {
     /// Flushes the topic, and exports all that was written before the call. It carries on if the caller goes away.
     pub async fn export_now(self: &Arc<Self>, topic: &Arc<Topic>) -> Result<(), Refusal> {
+        self.check_writable()?;
         if !topic.config.export_enable {
             let message = format!("the topic {} is not exported; set export.enable=true on it", topic.name);
             return Err(Refusal::new(ResponseError::PolicyViolation, message));

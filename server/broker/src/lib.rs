@@ -12,36 +12,41 @@ pub mod import;
 mod jobs;
 mod lifecycle;
 mod offsets;
+mod ownership;
 mod partition;
 mod produce;
 mod refusal;
 pub mod relocation;
+mod replica;
+mod restore;
 #[cfg(test)]
 mod simulation;
 pub mod state_topic;
+mod status;
 mod topic;
 pub mod transactions;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 
 pub use admin::{ConfigEdit, ConfigTarget, NewTopic};
 pub use data_dirs::DataDir;
 pub use export::{ExportStatus, Exports};
 pub use fetch::{FetchLimits, FetchPart, Fetched};
 pub use jobs::{CleaningStatus, Compacted, Flushed};
-pub use lifecycle::{Environment, StartError};
+pub use lifecycle::{Environment, Mode, StartError};
 pub use offsets::OffsetQuery;
 use parking_lot::{Mutex, RwLock};
 pub use partition::Partition;
 pub use produce::{Acks, Produced};
 pub use refusal::Refusal;
 pub use state_topic::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+pub use status::{OldestPending, ServiceStatus};
 use tierlog_cluster::{CommandLog, Metadata};
 use tierlog_settings::{Dynamic, Settings};
 use tierlog_tier::Tier;
 use tierlog_wire::ResponseError;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::Semaphore;
 pub use topic::Topic;
 use topic::Topics;
 use uuid::Uuid;
@@ -64,8 +69,9 @@ pub struct Broker {
     groups: groups::Groups,
     transactions: transactions::Transactions,
     jobs: jobs::Jobs,
-    /// Why the service must stop at once.
-    fatal: watch::Sender<Option<String>>,
+    ownership: ownership::Ownership,
+    replica: Option<replica::Replica>,
+    restore_report: OnceLock<String>,
 }
 
 #[derive(Debug, Default)]

@@ -1,7 +1,7 @@
 //! Starting and stopping.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -15,10 +15,12 @@ use tierlog_tier::journal::Epoch;
 use tierlog_tier::{Folder, Tier, TierConfig, TierError, TieredLog, blocking};
 use tierlog_wire::ResponseError;
 use tokio::runtime::Handle;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::Semaphore;
 use uuid::Uuid;
 
 use crate::jobs::Jobs;
+use crate::ownership::{Applicant, Contact, Ownership};
+use crate::restore::Rebuilt;
 use crate::topic::log_config;
 use crate::{Broker, Counters, DataDir, Partition, Refusal, Topic, data_dirs};
 
@@ -35,6 +37,17 @@ pub struct Environment {
     pub background: Handle,
     /// Runs compaction and export, on threads that give way to all others.
     pub low_priority: Handle,
+}
+
+/// What a server is to its bucket.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// Its owner. Empty data directories need a bucket that is nobody's.
+    Own,
+    /// Its owner. Empty data directories take over the service that is in the bucket, if there is one.
+    Restore,
+    /// A replica that only reads it.
+    ReadOnly,
 }
 
 /// Why the service cannot run, in one sentence.
@@ -66,32 +79,45 @@ type Found = HashMap<(String, i32), Vec<Arc<DataDir>>>;
 impl Broker {
     /// Recovers from disk and starts the background jobs. Only a first start needs the bucket.
     pub async fn start(settings: Settings, environment: Environment) -> Result<Arc<Self>, StartError> {
-        let broker = blocking(move || Self::open(settings, environment)).await?;
-        broker.meet_bucket().await?;
-        broker.recover_topics().await?;
-        broker.start_groups().await;
-        broker.start_transactions().await;
-        broker.start_jobs();
+        Self::start_as(Mode::Own, settings, environment).await
+    }
+
+    pub async fn start_as(mode: Mode, settings: Settings, environment: Environment) -> Result<Arc<Self>, StartError> {
+        let Environment { clock, disk, bucket, background, low_priority } = environment;
+        let config = settings.broker().clone();
+        let mut applicant = blocking(move || {
+            let (data_dirs, commands) = data_dirs::open_all(&disk, &config.data_dirs)?;
+            let (cache_bytes, delete_delay_ms) = (config.cache_bytes, config.delete_delay_ms);
+            let tier_config = TierConfig { cache_bytes, delete_delay_ms, ..TierConfig::default() };
+            let tier = Tier::new(bucket, data_dirs::watched(disk, &data_dirs), clock, tier_config);
+            Ok::<_, StartError>(Applicant::new(tier, data_dirs, commands))
+        })
+        .await?;
+        let (applicant, contact) = match mode {
+            Mode::ReadOnly => applicant.apply_as_replica().await?,
+            Mode::Own | Mode::Restore => applicant.apply_as_owner(mode).await.map(|contact| (applicant, contact))?,
+        };
+
+        let broker = blocking(move || Self::open(applicant, settings, background, low_priority)).await?;
+        // The coordinators may have begun tasks of their own.
+        broker.bring_up(contact).await.inspect_err(|_| broker.jobs.stop())?;
         Ok(broker)
     }
 
-    fn open(settings: Settings, environment: Environment) -> Result<Arc<Self>, StartError> {
-        let Environment { clock, disk, bucket, background, low_priority } = environment;
-        let config = settings.broker();
-        let (data_dirs, mut commands) = data_dirs::open_all(&disk, &config.data_dirs)?;
-        commands.commit(Command::Start { id: Uuid::new_v4() })?;
+    /// Commits the start. Blocks.
+    fn open(
+        applicant: Applicant,
+        settings: Settings,
+        background: Handle,
+        low_priority: Handle,
+    ) -> Result<Arc<Self>, StartError> {
+        let Applicant { tier, data_dirs, mut commands, watch } = applicant;
+        commands.commit(Command::Start { id: data_dirs::random_id() })?;
         let metadata = commands.state().clone();
-        data_dirs.iter().try_for_each(|dir| dir.adopt(&metadata.cluster_id))?;
-
-        let tier_config = TierConfig {
-            cache_bytes: config.cache_bytes,
-            delete_delay_ms: config.delete_delay_ms,
-            ..TierConfig::default()
-        };
-        let tier = Tier::new(bucket, disk, clock, tier_config);
         Ok(Arc::new(Self {
-            jobs: Jobs::new(&tier, &metadata, config, background, low_priority),
+            jobs: Jobs::new(&tier, &metadata, settings.broker(), background, low_priority),
             cluster_id: metadata.cluster_id.clone(),
+            replica: metadata.followed.is_some().then(Default::default),
             counters: Counters::default(),
             exports: Default::default(),
             topics: RwLock::default(),
@@ -101,25 +127,51 @@ impl Broker {
             decompressions: Semaphore::new(CONCURRENT_DECOMPRESSIONS),
             groups: Default::default(),
             transactions: Default::default(),
-            fatal: watch::Sender::new(None),
+            ownership: Ownership::new(watch),
+            restore_report: OnceLock::new(),
             settings,
             tier,
             data_dirs,
         }))
     }
 
-    async fn recover_topics(self: &Arc<Self>) -> Result<(), StartError> {
+    async fn bring_up(self: &Arc<Self>, contact: Contact) -> Result<(), StartError> {
+        self.meet_bucket(contact).await?;
         let broker = self.clone();
-        let mut found = blocking(move || broker.find_partition_dirs()).await?;
+        let found = blocking(move || {
+            broker.data_dirs.iter().try_for_each(|dir| dir.adopt(&broker.cluster_id))?;
+            broker.find_partition_dirs()
+        });
+        let found = found.await?;
+        let rebuilt = self.rebuild_partitions(None).await?;
+        self.recover_topics(found, &rebuilt).await;
+        match self.is_replica() {
+            true => self.start_replica().await?,
+            false => self.start_groups().await,
+        }
+        self.start_transactions().await;
+        self.finish_rebuilding(&rebuilt).await?;
+        self.check_in_service()?;
+        self.start_jobs();
+        match self.is_replica() {
+            true => self.jobs.spawn(&self.jobs.background, self.clone().follow_bucket()),
+            false => self.jobs.spawn(&self.jobs.background, self.clone().watch_bucket()),
+        }
+        Ok(())
+    }
+
+    async fn recover_topics(self: &Arc<Self>, mut found: Found, rebuilt: &Rebuilt) {
         let metadata = self.metadata();
         let mut recoveries = Vec::new();
         for (name, meta) in &metadata.topics {
             let config = self.topic_config(name, &meta.config);
             for (index, partition) in (0..).zip(&meta.partitions) {
-                let dirs = found.remove(&(name.clone(), index)).unwrap_or_default();
-                let (broker, name, id, config) = (self.clone(), name.clone(), meta.id, config.clone());
-                let epoch = partition.leader_epoch;
-                recoveries.push(blocking(move || broker.recover_partition(&name, id, index, epoch, &config, &dirs)));
+                let key = (name.clone(), index);
+                let (dirs, rebuilt) = (found.remove(&key).unwrap_or_default(), rebuilt.get(&key).cloned());
+                let (broker, id, config, epoch) = (self.clone(), meta.id, config.clone(), partition.leader_epoch);
+                recoveries.push(blocking(move || {
+                    rebuilt.unwrap_or_else(|| broker.recover_partition(&key.0, id, index, epoch, &config, &dirs))
+                }));
             }
         }
         let recovered: Vec<_> = futures::stream::iter(recoveries).buffered(PARALLEL_PARTITIONS).collect().await;
@@ -127,9 +179,9 @@ impl Broker {
         let mut recovered = recovered.into_iter();
         for (name, TopicMeta { id, partitions, config }) in &metadata.topics {
             let partitions = recovered.by_ref().take(partitions.len()).collect();
-            self.topics.write().put(self.assemble_topic(name, *id, config.clone(), partitions));
+            let topic = self.assemble_topic(name, *id, config.clone(), partitions);
+            self.topics.write().put(topic);
         }
-        Ok(())
     }
 
     /// Also finishes interrupted creations and deletions. Directories that are nobody's are left alone.
@@ -182,27 +234,25 @@ impl Broker {
         Epoch { generation: metadata.generation, leader, start: metadata.start_number() }
     }
 
-    /// Completes, with the reason, if the service must stop at once because the bucket is not its own.
-    pub async fn failed(&self) -> StartError {
-        let mut fatal = self.fatal.subscribe();
-        let reason = fatal.wait_for(Option::is_some).await.ok().and_then(|reason| reason.clone());
-        StartError(reason.unwrap_or_default())
-    }
-
     /// Syncs and closes every partition. It first flushes to the bucket for a while; what remains is safe on disk.
-    /// Requests must have ended.
+    /// A server that has lost its bucket only says so. Requests must have ended.
     pub async fn stop(self: &Arc<Self>) -> Result<(), StartError> {
+        self.check_in_service()?;
         let topics = self.topics();
         self.for_each_log(&topics, |log| log.flush(true, || {})).await.ok();
         let patience = Duration::from_millis(self.settings.broker().shutdown_flush_timeout_ms);
-        if !patience.is_zero() && self.fatal.borrow().is_none() {
-            let flushed = tokio::time::timeout(patience, self.flush(topics.clone())).await;
+        if !patience.is_zero() && !self.is_replica() {
+            let flushed = tokio::time::timeout(patience, self.flush(topics)).await;
             if let Err(reason) = flushed.unwrap_or_else(|_| Err(Refusal::invalid_request("it took too long"))) {
+                self.check_in_service()?;
                 tracing::warn!(%reason, "not everything reached the bucket; the rest is on disk for the next start");
             }
         }
         self.jobs.stop();
-        Ok(self.for_each_log(&topics, |log| log.flush(true, || {}).and_then(|()| log.settle_and_close())).await?)
+        self.for_each_log(&self.topics(), |log| log.flush(true, || {}).and_then(|()| log.settle_and_close())).await?;
+        // Without it, the next start merely compares its partitions with the bucket.
+        self.change(|change| change.commit(Command::Stop)).await.ok();
+        Ok(())
     }
 
     /// Runs blocking `work` on every partition, whatever fails, and returns the first error.
@@ -211,7 +261,8 @@ impl Broker {
         topics: &[Arc<Topic>],
         work: fn(&TieredLog) -> Result<(), TierError>,
     ) -> Result<(), TierError> {
-        let logs: Vec<_> = topics.iter().flat_map(|topic| topic.online()).map(|p| p.log.clone()).collect();
+        let logs = topics.iter().flat_map(|topic| topic.online()).map(|partition| partition.log.clone());
+        let logs: Vec<_> = logs.filter(|log| !log.is_follower()).collect();
         let outcomes = futures::stream::iter(logs).map(|log| blocking(move || work(&log)));
         outcomes.buffer_unordered(PARALLEL_PARTITIONS).fold(Ok(()), |first, next| async { first.and(next) }).await
     }

@@ -38,9 +38,10 @@ impl Partition {
             OffsetQuery::AtOrAfter(target) => self.log.find_timestamp(target).await,
             OffsetQuery::MaxTimestamp => self.log.find_max_timestamp().await,
         };
+        let found = found.map_err(|error| self.log.excuse(error));
         let found = found.inspect_err(|error| self.jobs.complain("cannot search by time", error))?;
         // The newest record is often a moment short of its sync; answering "none" for it would be wrong.
-        if let Some(unsynced) = found.filter(|found| found.offset >= self.high_watermark()) {
+        if let Some(unsynced) = found.filter(|found| found.offset >= self.high_watermark() && !self.log.is_follower()) {
             self.sync_to(unsynced.offset + 1).await?;
         }
         Ok(found.filter(|found| found.offset < visible_end()))
@@ -75,6 +76,9 @@ impl Topic {
     /// Deletes the records below `offset`, or with -1 all of them. Returns the new start.
     pub async fn delete_records(&self, index: i32, offset: i64) -> Result<i64, Refusal> {
         let partition = self.partition(index)?;
+        if partition.log.is_follower() {
+            return Err(crate::replica::read_only());
+        }
         if self.is_internal() {
             return Err(Refusal::new(
                 ResponseError::InvalidTopicException,

@@ -59,6 +59,7 @@ impl Broker {
         acks: Acks,
         claim: Claim<'_>,
     ) -> Result<Produced, Refusal> {
+        self.check_writable()?;
         let partition = topic.partition(index)?;
         if topic.is_internal() {
             let message = format!("{} is an internal topic, which clients cannot write to", topic.name);

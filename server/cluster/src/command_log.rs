@@ -52,6 +52,11 @@ impl CommandLog {
         Ok(Some(Self::new(disk, dir, state)))
     }
 
+    /// Goes on from `state` instead. The next command replaces the file.
+    pub fn start_over(&mut self, state: Arc<Metadata>) {
+        (self.file, self.state) = (None, state);
+    }
+
     pub fn state(&self) -> &Arc<Metadata> {
         &self.state
     }

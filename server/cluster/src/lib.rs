@@ -5,5 +5,8 @@ mod metadata;
 mod names;
 
 pub use command_log::CommandLog;
-pub use metadata::{Command, DeletedTopic, Metadata, PartitionMeta, TopicMeta};
+pub use metadata::{
+    Command, DeletedTopic, Followed, MAX_PARTITIONS_PER_TOPIC, MAX_UNPUBLISHED_STARTS, Metadata, PartitionMeta,
+    TopicMeta,
+};
 pub use names::{check_topic_name, id_text, names_collide};

@@ -6,6 +6,13 @@ use uuid::Uuid;
 
 type Overrides = BTreeMap<String, String>;
 
+pub const MAX_PARTITIONS_PER_TOPIC: usize = 10_000;
+/// Each start raises the leader epochs by one. A restore cannot know of starts that never reached the bucket, so it
+/// raises them by more than there may be.
+pub const MAX_UNPUBLISHED_STARTS: usize = 9_999;
+/// More producer ids than a service can issue while its bucket is away.
+const PRODUCER_ID_JUMP: i64 = 1 << 40;
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Metadata {
     pub cluster_id: String,
@@ -25,6 +32,20 @@ pub struct Metadata {
     pub node_configs: BTreeMap<i32, Overrides>,
     /// The first producer id that has never been reserved.
     pub next_producer_id: i64,
+    /// A restore has begun, and nothing has been served since.
+    pub is_restoring: bool,
+    /// The latest start ended in a clean stop.
+    pub is_stopped: bool,
+    /// Set for good on a read-only replica, whose `topics` are only its internal ones.
+    pub followed: Option<Followed>,
+}
+
+/// What a read-only replica remembers of the service that it follows.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Followed {
+    pub cluster_id: String,
+    /// The topics that the replica's committed offsets refer to.
+    pub topic_ids: BTreeMap<String, Uuid>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,9 +67,18 @@ pub struct TopicMeta {
     pub config: Overrides,
 }
 
+impl TopicMeta {
+    /// An added partition begins with it, since one of its number may have been lost with a disk.
+    pub fn highest_epoch(&self) -> i32 {
+        self.partitions.iter().map(|partition| partition.leader_epoch).max().unwrap_or(0)
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PartitionMeta {
     pub leader_epoch: i32,
+    /// Its directory counts for nothing, and is to be built anew from the bucket.
+    pub awaits_history: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,6 +94,26 @@ pub enum Command {
     /// The process has started, and leads every partition under a new epoch.
     Start {
         id: Uuid,
+    },
+    /// The process has stopped cleanly.
+    Stop,
+    /// The service is taken over by one that has only the bucket.
+    Restore {
+        id: Uuid,
+    },
+    /// A topic whose history has been put into the bucket from elsewhere.
+    AdoptTopic {
+        name: String,
+        topic: TopicMeta,
+    },
+    /// These partitions, by topic, have their history, and the coordinators agree with it.
+    Rebuilt {
+        partitions: BTreeMap<String, Vec<usize>>,
+    },
+    /// The service that a replica follows, and its cluster-wide overrides.
+    Follow {
+        followed: Followed,
+        config: Overrides,
     },
     /// This start's metadata is in the bucket.
     Published {
@@ -116,35 +166,79 @@ impl Metadata {
         self.starts.last_key_value().map_or(0, |(&number, _)| number)
     }
 
+    /// Names the latest start or restore.
+    pub fn start_id(&self) -> Option<Uuid> {
+        self.starts.last_key_value().map(|(_, start)| start.id)
+    }
+
+    /// The number of the latest start that is known to have reached the bucket, or else of the first.
+    pub fn first_known_start(&self) -> u64 {
+        self.starts.first_key_value().map_or(0, |(&number, _)| number)
+    }
+
+    /// How many starts the bucket may not know of.
+    pub fn unpublished_starts(&self) -> usize {
+        self.starts.len()
+    }
+
+    /// Whether it holds nothing but starts that failed before they reached a bucket.
+    pub fn is_blank(&self) -> bool {
+        self.bucket_url.is_none() && self.followed.is_none() && self.version == self.starts.len() as u64
+    }
+
     /// Whether `earlier` is a state that this one passed through.
     pub fn descends_from(&self, earlier: &Self) -> bool {
         earlier.starts.last_key_value().is_some_and(|(&number, start)| {
             let next_start = self.starts.get(&number.saturating_add(1));
-            let reached = next_start.map_or(self.version, |next| next.version - 1);
+            let reached = next_start.map_or(self.version, |next| next.version.saturating_sub(1));
             self.starts.get(&number) == Some(start) && earlier.version <= reached
         })
     }
 
     pub fn apply(&mut self, command: Command) {
-        self.version += 1;
+        self.version = self.version.saturating_add(1);
         match command {
             Command::Start { id } => {
-                self.starts.insert(self.start_number() + 1, Start { id, version: self.version });
+                self.starts.insert(self.start_number().saturating_add(1), Start { id, version: self.version });
+                self.is_stopped = false;
                 for partition in self.topics.values_mut().flat_map(|topic| &mut topic.partitions) {
                     partition.leader_epoch = partition.leader_epoch.saturating_add(1);
                 }
             }
+            Command::Stop => self.is_stopped = true,
+            Command::Restore { id } => {
+                self.generation = self.generation.saturating_add(1);
+                self.starts = [(1, Start { id, version: self.version })].into();
+                self.next_producer_id = self.next_producer_id.saturating_add(PRODUCER_ID_JUMP);
+                self.is_restoring = true;
+                for partition in self.topics.values_mut().flat_map(|topic| &mut topic.partitions) {
+                    partition.leader_epoch = partition.leader_epoch.saturating_add(MAX_UNPUBLISHED_STARTS as i32);
+                    partition.awaits_history = true;
+                }
+            }
+            Command::AdoptTopic { name, topic } => drop(self.topics.entry(name).or_insert(topic)),
+            Command::Rebuilt { partitions } => {
+                self.is_restoring = false;
+                for (name, indexes) in partitions {
+                    let Some(topic) = self.topics.get_mut(&name) else { continue };
+                    for index in indexes {
+                        topic.partitions.get_mut(index).into_iter().for_each(|it| it.awaits_history = false);
+                    }
+                }
+            }
+            Command::Follow { followed, config } => (self.followed, self.cluster_config) = (Some(followed), config),
             Command::Published { bucket_url } => {
                 self.starts = self.starts.split_off(&self.start_number());
                 self.bucket_url = Some(bucket_url);
             }
             Command::CreateTopic { name, id, partitions, config } => {
-                let partitions = vec![PartitionMeta::default(); partitions];
+                let partitions = vec![PartitionMeta::default(); partitions.min(MAX_PARTITIONS_PER_TOPIC)];
                 self.topics.entry(name).or_insert(TopicMeta { id, partitions, config });
             }
             Command::GrowTopic { name, partitions } => {
                 if let Some(topic) = self.topics.get_mut(&name).filter(|topic| topic.partitions.len() < partitions) {
-                    topic.partitions.resize(partitions, PartitionMeta::default());
+                    let added = PartitionMeta { leader_epoch: topic.highest_epoch(), awaits_history: false };
+                    topic.partitions.resize(partitions.min(MAX_PARTITIONS_PER_TOPIC), added);
                 }
             }
             Command::ConfigureTopic { name, config } => {
@@ -158,7 +252,9 @@ impl Metadata {
             Command::ForgetTopic { id } => drop(self.deleted.remove(&id)),
             Command::ConfigureBroker { node: None, config } => self.cluster_config = config,
             Command::ConfigureBroker { node: Some(node), config } => drop(self.node_configs.insert(node, config)),
-            Command::ReserveProducerIds { count } => self.next_producer_id += count,
+            Command::ReserveProducerIds { count } => {
+                self.next_producer_id = self.next_producer_id.saturating_add(count)
+            }
         }
     }
 }
@@ -170,6 +266,25 @@ mod tests {
     fn restarted(mut metadata: Metadata) -> Metadata {
         metadata.apply(Command::Start { id: Uuid::new_v4() });
         metadata
+    }
+
+    #[test]
+    fn a_restore_passes_all_that_the_lost_service_can_have_issued() {
+        let mut published = restarted(Metadata::new("c".into()));
+        published.apply(Command::CreateTopic { name: "t".into(), id: Uuid::nil(), partitions: 1, config: [].into() });
+        published.apply(Command::Published { bucket_url: "b".into() });
+        let (mut lost, mut restored) = (published.clone(), published);
+        restored.apply(Command::Restore { id: Uuid::new_v4() });
+        restored = restarted(restored);
+        for metadata in [&mut lost, &mut restored] {
+            metadata.apply(Command::GrowTopic { name: "t".into(), partitions: 2 });
+        }
+        while lost.unpublished_starts() < MAX_UNPUBLISHED_STARTS {
+            lost = restarted(lost);
+            lost.apply(Command::ReserveProducerIds { count: 1_000_000 });
+        }
+        assert!(restored.topics["t"].partitions.iter().all(|it| it.leader_epoch > lost.topics["t"].highest_epoch()));
+        assert!(restored.next_producer_id > lost.next_producer_id && !lost.descends_from(&restored));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use tierlog_broker::{Broker, Environment};
+use tierlog_broker::{Broker, Environment, Mode};
 use tierlog_hot::SystemClock;
 use tierlog_hot::disk::{self, RealDisk};
 use tierlog_settings::{Address, Settings, Sources};
@@ -46,6 +46,12 @@ pub struct Args {
     /// The address of MinIO or another S3-compatible store [default: AWS_ENDPOINT_URL, else Amazon S3]
     #[arg(long, value_name = "URL")]
     s3_endpoint: Option<String>,
+    /// If the data directories are empty, take over the service in the bucket and rebuild it; harmless otherwise
+    #[arg(long)]
+    restore: bool,
+    /// Serve what another server has put into the bucket, with consumer groups of its own, and write nothing there
+    #[arg(long, conflicts_with = "restore")]
+    read_only: bool,
     #[command(flatten)]
     logging: logging::Args,
 }
@@ -55,6 +61,14 @@ fn parse_setting(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Args {
+    fn mode(&self) -> Mode {
+        match (self.read_only, self.restore) {
+            (true, _) => Mode::ReadOnly,
+            (_, true) => Mode::Restore,
+            _ => Mode::Own,
+        }
+    }
+
     fn into_sources(self) -> Sources {
         let joined = |values: Vec<String>| (!values.is_empty()).then(|| values.join(","));
         let named = [
@@ -74,14 +88,16 @@ impl Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
+    disk::limit_allocator_arenas();
     logging::init(&args.logging);
+    let mode = args.mode();
     let (settings, warnings) = tierlog_settings::load(&args.into_sources())?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     disk::raise_open_file_limit();
 
     let runtimes = [runtime("network").build()?, runtime("background").build()?, compactor_runtime()?];
     let [network, background, low_priority] = &runtimes;
-    let outcome = network.block_on(serve(settings, background.handle().clone(), low_priority.handle().clone()));
+    let outcome = network.block_on(serve(mode, settings, background.handle().clone(), low_priority.handle().clone()));
     runtimes.into_iter().for_each(Runtime::shutdown_background);
     outcome
 }
@@ -104,7 +120,7 @@ fn compactor_runtime() -> std::io::Result<Runtime> {
     runtime("compactor").worker_threads(1).on_thread_start(on_thread_start).build()
 }
 
-async fn serve(mut settings: Settings, background: Handle, low_priority: Handle) -> anyhow::Result<()> {
+async fn serve(mode: Mode, mut settings: Settings, background: Handle, low_priority: Handle) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut stop_signal = async || {
         tokio::select! {
@@ -119,9 +135,14 @@ async fn serve(mut settings: Settings, background: Handle, low_priority: Handle)
     settings.set_bound(kafka_address, http_address);
     let start = async {
         let timeout = Duration::from_millis(config.bucket_timeout_ms);
-        let bucket = Bucket::open(&config.bucket_url, config.s3_endpoint.as_deref(), timeout).await?;
+        let (url, endpoint) = (&config.bucket_url, config.s3_endpoint.as_deref());
+        let bucket = match mode {
+            Mode::ReadOnly => Bucket::open_read_only(url, endpoint, timeout).await?,
+            Mode::Own | Mode::Restore => Bucket::open(url, endpoint, timeout).await?,
+        };
         let (clock, disk) = (Arc::new(SystemClock), Arc::new(RealDisk));
-        anyhow::Ok(Broker::start(settings, Environment { clock, disk, bucket, background, low_priority }).await?)
+        let environment = Environment { clock, disk, bucket, background, low_priority };
+        anyhow::Ok(Broker::start_as(mode, settings, environment).await?)
     };
     let broker = tokio::select! {
         broker = start => broker?,
@@ -140,9 +161,12 @@ async fn serve(mut settings: Settings, background: Handle, low_priority: Handle)
         })
         .await;
 
+    if let Some(failure) = failure {
+        return Err(failure.into());
+    }
     tracing::info!("stopping; signal again to stop without waiting for the bucket");
     tokio::select! {
-        stopped = broker.stop() => failure.map_or(stopped, Err)?,
+        stopped = broker.stop() => stopped?,
         () = stop_signal() => {}
     }
     tracing::info!("stopped");
@@ -176,8 +200,20 @@ fn announce(broker: &Broker) {
     let reachable = kafka::reachable_address(config);
     let is_default = reachable == Settings::default().broker().listener;
     let server = if is_default { String::new() } else { format!(" --server {reachable}") };
+    let restored = broker.restore_report().map(|report| format!("{report}\n\n")).unwrap_or_default();
+    let (role, hints) = match broker.is_replica() {
+        true => (", as a read-only replica", format!("{program} topic list{server}")),
+        false => (
+            "",
+            format!(
+                "echo hello | {program} produce greetings{server}
+  {program} consume greetings{server}
+  {program} topic describe greetings{server}"
+            ),
+        ),
+    };
     let banner = format!(
-        "tierlog {version} is ready.
+        "{restored}tierlog {version} is ready{role}.
 
   Kafka   {kafka}
   HTTP    http://{http}
@@ -186,9 +222,7 @@ fn announce(broker: &Broker) {
 
 Point a Kafka client at {reachable}, or try:
 
-  echo hello | {program} produce greetings{server}
-  {program} consume greetings{server}
-  {program} topic describe greetings{server}
+  {hints}
 ",
         version = env!("CARGO_PKG_VERSION"),
         kafka = config.listener,

@@ -34,15 +34,29 @@ pub(super) struct S3 {
 impl Bucket {
     /// `url` is `s3://`, `gs://`, `az://`, `file://` or a path. A missing folder is created.
     pub async fn open(url: &str, s3_endpoint: Option<&str>, timeout: Duration) -> Result<Self, TierError> {
+        Self::connect(url, s3_endpoint, timeout, true).await
+    }
+
+    /// Like [`open`](Self::open), but it creates nothing, and refuses every write.
+    pub async fn open_read_only(url: &str, s3_endpoint: Option<&str>, timeout: Duration) -> Result<Self, TierError> {
+        Self::connect(url, s3_endpoint, timeout, false).await.inspect(Self::forbid_writes)
+    }
+
+    async fn connect(
+        url: &str,
+        s3_endpoint: Option<&str>,
+        timeout: Duration,
+        creates: bool,
+    ) -> Result<Self, TierError> {
         let unusable = |reason: String| TierError::Refused(format!("cannot use the bucket {url:?}: {reason}"));
         let (scheme, rest) = url.split_once("://").unwrap_or(("", url));
         let (store, url, kind) = match scheme {
-            "" => open_folder(rest.as_ref()),
+            "" => open_folder(rest.as_ref(), creates),
             "file" => Url::parse(url)
                 .ok()
                 .and_then(|url| url.to_file_path().ok())
                 .ok_or("write a folder as file:///absolute/path, or as a plain path".into())
-                .and_then(|path| open_folder(&path)),
+                .and_then(|path| open_folder(&path, creates)),
             _ => open_remote(scheme, rest, s3_endpoint).await,
         }
         .map_err(unusable)?;
@@ -56,8 +70,11 @@ fn text(error: impl ToString) -> String {
     error.to_string()
 }
 
-fn open_folder(path: &std::path::Path) -> Result<Opened, String> {
-    let path = std::fs::create_dir_all(path).and_then(|()| path.canonicalize()).map_err(text)?;
+fn open_folder(path: &std::path::Path, creates: bool) -> Result<Opened, String> {
+    if creates {
+        std::fs::create_dir_all(path).map_err(text)?;
+    }
+    let path = path.canonicalize().map_err(text)?;
     let store = LocalFileSystem::new_with_prefix(&path).map_err(text)?.with_fsync(true).with_automatic_cleanup(true);
     Ok((Arc::new(store), path.display().to_string(), Kind::Folder(path)))
 }

@@ -54,7 +54,8 @@ impl Bucket {
         } else if mentions(&["AuthorizationHeaderMalformed", "PermanentRedirect", "redirect without LOCATION"]) {
             format!("{place} is in another region ({detail}); set AWS_REGION")
         } else if mentions(&["<Code>AccessDenied", "ExpiredToken", "InvalidToken", "403 Forbidden"]) {
-            format!("{place} denied access ({detail}); the credentials need to list, get, put and delete there")
+            let rights = if self.is_read_only() { "list and get" } else { "list, get, put and delete" };
+            format!("{place} denied access ({detail}); the credentials need to {rights} there")
         } else if mentions(&["InvalidContentType", "corrupt message", "HTTP request to an HTTPS"]) {
             format!("{place} has the wrong scheme; swap http:// and https:// in the endpoint")
         } else if mentions(&["certificate"]) {

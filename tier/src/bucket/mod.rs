@@ -20,7 +20,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
-use object_store::{GetOptions, GetResult, GetResultPayload, ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{GetOptions, GetResult, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use tierlog_hot::format::{self, Document, FormatError, MAX_DOCUMENT_BYTES};
 pub use writer::ObjectWriter;
 
@@ -41,6 +41,7 @@ struct Inner {
     kind: Kind,
     timeout: Duration,
     stats: BucketStats,
+    is_read_only: AtomicBool,
 }
 
 #[derive(Debug)]
@@ -48,6 +49,13 @@ enum Kind {
     Folder(PathBuf),
     S3(Box<connect::S3>),
     Other,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Listed {
+    pub key: String,
+    pub bytes: u64,
+    pub modified_ms: i64,
 }
 
 #[derive(Debug, Default)]
@@ -70,7 +78,24 @@ impl Bucket {
     }
 
     fn new(store: Arc<dyn ObjectStore>, url: String, kind: Kind, timeout: Duration) -> Self {
-        Self(Arc::new(Inner { store, url, kind, timeout, stats: BucketStats::default() }))
+        Self(Arc::new(Inner { store, url, kind, timeout, stats: BucketStats::default(), is_read_only: false.into() }))
+    }
+
+    /// From now on this bucket, and every clone of it, refuses to write or delete without sending a request.
+    pub fn forbid_writes(&self) {
+        self.0.is_read_only.store(true, Relaxed);
+    }
+
+    fn is_read_only(&self) -> bool {
+        self.0.is_read_only.load(Relaxed)
+    }
+
+    /// The store, for a request that changes it.
+    fn writable(&self) -> Result<&dyn ObjectStore, TierError> {
+        match self.is_read_only() {
+            true => Err(TierError::Refused(format!("this process may only read the bucket {}", self.url()))),
+            false => Ok(&*self.0.store),
+        }
     }
 
     /// Without a trailing slash; an absolute path for a folder.
@@ -101,9 +126,9 @@ impl Bucket {
     }
 
     async fn put(&self, key: &str, bytes: Bytes, mode: PutMode) -> Result<(), TierError> {
-        let len = bytes.len() as u64;
+        let (store, len) = (self.writable()?, bytes.len() as u64);
         self.stats().puts.fetch_add(1, Relaxed);
-        self.timed(key, len, self.0.store.put_opts(&Path::from(key), bytes.into(), mode.into())).await?;
+        self.timed(key, len, store.put_opts(&Path::from(key), bytes.into(), mode.into())).await?;
         self.stats().uploaded_bytes.fetch_add(len, Relaxed);
         Ok(())
     }
@@ -165,10 +190,23 @@ impl Bucket {
     }
 
     pub async fn exists(&self, key: &str) -> Result<bool, TierError> {
+        Ok(self.tag(key).await?.is_some())
+    }
+
+    pub async fn size(&self, key: &str) -> Result<u64, TierError> {
+        self.head(key).await.map(|meta| meta.size)
+    }
+
+    async fn head(&self, key: &str) -> Result<ObjectMeta, TierError> {
         self.stats().gets.fetch_add(1, Relaxed);
-        match self.timed(key, 0, self.0.store.head(&Path::from(key))).await {
-            Err(TierError::Missing(_)) => Ok(false),
-            other => other.map(|_| true),
+        self.timed(key, 0, self.0.store.head(&Path::from(key))).await
+    }
+
+    /// Text that changes when the object is replaced; `None` if there is no such object.
+    pub(crate) async fn tag(&self, key: &str) -> Result<Option<String>, TierError> {
+        match self.head(key).await {
+            Err(TierError::Missing(_)) => Ok(None),
+            found => found.map(|meta| Some(meta.e_tag.unwrap_or_else(|| meta.last_modified.to_string()))),
         }
     }
 
@@ -183,12 +221,25 @@ impl Bucket {
         self.timed_stream(prefix, objects).map_ok(|object| object.location.into()).boxed()
     }
 
+    /// Like [`list`](Self::list), with sizes and times. The empty prefix lists everything.
+    pub fn list_objects<'a>(&'a self, prefix: &'a str) -> BoxStream<'a, Result<Listed, TierError>> {
+        self.stats().lists.fetch_add(1, Relaxed);
+        let objects = self.timed_stream(prefix, self.0.store.list(Some(&Path::from(prefix))));
+        let listed = |object: ObjectMeta| Listed {
+            key: object.location.into(),
+            bytes: object.size,
+            modified_ms: object.last_modified.timestamp_millis(),
+        };
+        objects.map_ok(listed).boxed()
+    }
+
     /// Keys that are missing already count as deleted.
     pub async fn delete(&self, keys: &[String]) -> Result<(), TierError> {
         for batch in keys.chunks(DELETE_BATCH) {
+            let store = self.writable()?;
             self.stats().deletes.fetch_add(1, Relaxed);
             let paths: Vec<_> = batch.iter().map(|key| Ok(Path::parse(key)?)).collect();
-            let mut outcomes = self.timed_stream(&batch[0], self.0.store.delete_stream(stream::iter(paths).boxed()));
+            let mut outcomes = self.timed_stream(&batch[0], store.delete_stream(stream::iter(paths).boxed()));
             while let Some(outcome) = outcomes.next().await {
                 outcome
                     .map(drop)

@@ -26,6 +26,7 @@ impl Bucket {
 
     /// Creates the bucket if it is missing, and proves that the store refuses to overwrite on request.
     pub async fn prepare(&self) -> Result<(), TierError> {
+        self.writable()?;
         match (self.reach().await, self.s3()) {
             (Err(TierError::NoBucket(_)), Some(s3)) => {
                 let created = tokio::time::timeout(FIRST_ANSWER, s3.create_bucket()).await;
@@ -62,7 +63,7 @@ impl Bucket {
 
     /// Removes what killed processes left unfinished in a folder bucket. Call it before any write.
     pub async fn clear_staging(&self) {
-        if let Kind::Folder(root) = &self.0.kind {
+        if let (Kind::Folder(root), false) = (&self.0.kind, self.is_read_only()) {
             let staging = root.join(STAGING);
             let removal = crate::blocking(move || std::fs::remove_dir_all(staging)).await;
             if let Err(error) = tierlog_hot::disk::allow_missing(removal) {

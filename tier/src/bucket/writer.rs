@@ -73,7 +73,9 @@ impl ObjectWriter {
             bucket.put(self.target(), bytes, PutMode::Overwrite).await?;
         }
         if let Some(staged) = &self.staged_key {
-            bucket.timed(&self.key, 0, bucket.0.store.rename(&Path::from(&**staged), &Path::from(&*self.key))).await?;
+            bucket
+                .timed(&self.key, 0, bucket.writable()?.rename(&Path::from(&**staged), &Path::from(&*self.key)))
+                .await?;
         }
         Ok(())
     }
@@ -88,8 +90,9 @@ impl ObjectWriter {
         let multipart = match self.multipart.take() {
             Some(multipart) => multipart,
             None => {
+                let store = bucket.writable()?;
                 bucket.stats().puts.fetch_add(1, Relaxed);
-                bucket.timed(&key, 0, bucket.0.store.put_multipart(&Path::from(self.target()))).await?
+                bucket.timed(&key, 0, store.put_multipart(&Path::from(self.target()))).await?
             }
         };
         let len = self.part.len() as u64;

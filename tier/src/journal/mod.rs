@@ -13,10 +13,13 @@
 //!
 //! Every method may be cancelled at any point.
 
+mod follower;
+
 use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
+pub use follower::Follower;
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 use tierlog_hot::Clock;

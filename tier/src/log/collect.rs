@@ -44,9 +44,20 @@ impl TieredLog {
         self.sweep_if_due(&mut writer).await
     }
 
-    /// A log that never reached the bucket has nothing to tell it.
+    /// Makes sure that the bucket knows of the start, so that a restore neither revives records nor reuses offsets.
+    pub async fn commit_start(self: &Arc<Self>) -> Result<(), TierError> {
+        if self.start_offset() <= self.manifest().start_offset {
+            return Ok(());
+        }
+        let mut writer = self.writer.lock().await;
+        let mut editor = Editor::new(&self.tier, &self.folder, &*self.claim_with(&mut writer).await?);
+        editor.start_at(self.start_offset()).await?;
+        self.commit(&mut writer, editor, self.draft()).await
+    }
+
+    /// A log that never reached the bucket may not be meant to.
     fn start_has_moved(&self, manifest: &Manifest) -> bool {
-        self.start_offset() > manifest.start_offset && !manifest.entries.is_empty()
+        self.start_offset() > manifest.start_offset && manifest.end_offset > 0
     }
 
     fn count_deletable(&self, manifest: &Manifest) -> usize {

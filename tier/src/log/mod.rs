@@ -15,8 +15,11 @@
 mod collect;
 mod commit;
 mod draft;
+mod follow;
 pub(crate) mod import;
+mod no_disk;
 mod read;
+mod restore;
 mod retention;
 #[cfg(test)]
 mod tests;
@@ -30,6 +33,7 @@ pub(crate) use draft::Draft;
 use draft::Drafts;
 use parking_lot::{Mutex, MutexGuard};
 pub use read::{Read, ReadRequest, Records};
+pub use restore::{History, Mismatch};
 pub use retention::{LocalRetention, Retention};
 use serde::{Deserialize, Serialize};
 use tierlog_hot::format::{self, Document};
@@ -82,6 +86,7 @@ pub struct TieredLog {
     writer: tokio::sync::Mutex<Writer>,
     drafts: Arc<Drafts>,
     is_closed: AtomicBool,
+    following: Option<follow::Following>,
 }
 
 #[derive(Debug)]
@@ -109,7 +114,7 @@ impl TieredLog {
     /// Creates an empty log in an existing directory. Blocks.
     pub fn create(tier: Arc<Tier>, dir: &Path, folder: Folder, epoch: Epoch) -> Result<Arc<Self>, LogError> {
         let hot = Log::create(tier.disk.clone(), dir)?;
-        Ok(Self::assemble(tier, dir, folder, epoch, hot, SavedState::default()))
+        Ok(Arc::new(Self::assemble(tier, dir, folder, epoch, hot, SavedState::default())))
     }
 
     /// Recovers the log from disk alone. Blocks.
@@ -135,24 +140,17 @@ impl TieredLog {
             return Err(LogError::damaged(dir, reason));
         }
         saved.is_unsettled |= hot.start_offset() > covered;
-        Ok(Self::assemble(tier, dir, folder, epoch, hot, saved))
+        Ok(Arc::new(Self::assemble(tier, dir, folder, epoch, hot, saved)))
     }
 
-    fn assemble(
-        tier: Arc<Tier>,
-        dir: &Path,
-        folder: Folder,
-        epoch: Epoch,
-        mut hot: Log,
-        saved: SavedState,
-    ) -> Arc<Self> {
+    fn assemble(tier: Arc<Tier>, dir: &Path, folder: Folder, epoch: Epoch, mut hot: Log, saved: SavedState) -> Self {
         hot.lead(epoch.leader);
         let now_ms = tier.clock.now_ms();
         let writer = Writer {
             journal: Journal::new(tier.bucket.clone(), tier.clock.clone(), folder.manifest_prefix(), epoch),
             sweeps_due_ms: SWEEP_DELAYS_MS.iter().filter(|_| saved.is_unsettled).map(|delay| now_ms + delay).collect(),
         };
-        Arc::new(Self {
+        Self {
             dir: dir.into(),
             hot: Mutex::new(hot),
             start_offset: AtomicI64::new(saved.start_offset),
@@ -163,10 +161,11 @@ impl TieredLog {
             writer: writer.into(),
             drafts: Arc::new(Drafts::new(folder.clone(), epoch)),
             is_closed: AtomicBool::new(false),
+            following: None,
             tier,
             folder,
             epoch,
-        })
+        }
     }
 
     pub fn tier(&self) -> &Arc<Tier> {
@@ -287,6 +286,9 @@ impl TieredLog {
 
     fn save(&self, saved: &mut SavedState, start_offset: i64, is_unsettled: bool) -> Result<(), TierError> {
         self.check_usable()?;
+        if self.is_follower() {
+            return Err(TierError::Refused("a read-only replica cannot change a partition".into()));
+        }
         let state = SavedState { start_offset, manifest: self.manifest(), is_unsettled };
         format::store(&*self.tier.disk, &self.dir.join(STATE_FILE), &state)?;
         *saved = state;

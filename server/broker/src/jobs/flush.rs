@@ -29,6 +29,7 @@ impl Broker {
     /// Puts the metadata, and all that has been written to the tiered ones of `topics`, into the bucket.
     /// It carries on if the caller goes away, and uploads what it can before it reports a failure.
     pub async fn flush(self: &Arc<Self>, topics: Vec<Arc<Topic>>) -> Result<Flushed, Refusal> {
+        self.check_writable()?;
         let broker = self.clone();
         joined(self.jobs.background.spawn(async move {
             broker.publish().await?;
@@ -74,6 +75,10 @@ impl Broker {
                 // The rest was evicted before a crash, and only the bucket's manifest knows of it.
                 Ok(None) => drop(partition.log.claim().await?),
             }
+        }
+        match partition.log.commit_start().await {
+            Err(TierError::Unavailable(_)) if retries.next().is_some() => partition.log.commit_start().await?,
+            outcome => outcome?,
         }
         evict(topic, partition).await?;
         Ok(bytes)

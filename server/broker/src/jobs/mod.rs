@@ -32,6 +32,7 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 use crate::Broker;
+use crate::ownership::META_PREFIX;
 
 const TICK: Duration = Duration::from_secs(1);
 /// Keeps a burst of wake-ups from turning the loop into a spin.
@@ -120,7 +121,7 @@ impl Jobs {
             upload_turns: Semaphore::new(config.upload_concurrency),
             collection_turns: Semaphore::new(CONCURRENT_COLLECTIONS),
             cleaning_turn: tokio::sync::Mutex::new(()),
-            metadata_journal: Journal::new(tier.bucket.clone(), tier.clock.clone(), "meta".into(), epoch).into(),
+            metadata_journal: Journal::new(tier.bucket.clone(), tier.clock.clone(), META_PREFIX.into(), epoch).into(),
             published_version: AtomicU64::new(0),
             publication: Job::default(),
             purges: Mutex::default(),
@@ -184,7 +185,8 @@ impl Broker {
         for topic in self.topics() {
             self.tend_export(&topic);
             self.tend_state_topic(&topic);
-            for partition in topic.online().filter(|partition| partition.log.check_usable().is_ok()) {
+            let own = topic.online().filter(|partition| !partition.log.is_follower());
+            for partition in own.filter(|partition| partition.log.check_usable().is_ok()) {
                 self.tend_partition(&topic, partition, chores);
             }
         }
@@ -211,7 +213,7 @@ impl Broker {
                     tracing::warn!(%error, "cannot {what}; will try again");
                 }
                 if let TierError::Fenced(_) = error {
-                    self.fatal.send_replace(Some(error.to_string()));
+                    self.abdicate(&error);
                 }
             }
         }

@@ -8,52 +8,72 @@ use tierlog_cluster::{Command, Metadata};
 use tierlog_tier::TierError;
 
 use crate::Broker;
+use crate::ownership::{Contact, check_owner, older_bucket, patiently};
 
-/// How long a later start waits for the bucket before it goes on without.
-const START_PATIENCE: Duration = Duration::from_secs(2);
 /// Changes that follow each other closely share an entry.
 const PAUSE: Duration = Duration::from_millis(50);
+/// A poll that hangs is given up after this long, so that it does not hide a take-over for a whole time-out.
+const POLL_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Broker {
-    /// A bucket that is new to this service must work. Any other may be away, but must not be somebody else's.
-    pub(crate) async fn meet_bucket(self: &Arc<Self>) -> Result<(), TierError> {
-        let bucket = &self.tier.bucket;
-        if self.metadata().bucket_url.as_deref() != Some(bucket.url()) {
-            bucket.prepare().await?;
-            return self.publish().await;
+    /// Claims the bucket, as far as the start depends on that.
+    pub(crate) async fn meet_bucket(self: &Arc<Self>, contact: Contact) -> Result<(), TierError> {
+        match contact {
+            Contact::Required => self.publish().await,
+            Contact::Welcome => patiently(&self.tier, self.publish()).await.map(drop),
+            Contact::None => Ok(()),
         }
-        match tokio::time::timeout(START_PATIENCE, self.publish()).await {
-            Ok(Err(error @ TierError::Unavailable(_))) => tracing::warn!(%error, "starting without the bucket"),
-            Ok(outcome) => return outcome,
-            Err(_) => {
-                let error = format!("cannot reach the bucket {}: no answer within {START_PATIENCE:?}", bucket.url());
-                tracing::warn!(%error, "starting without the bucket");
-            }
+    }
+
+    /// Lets even an idle owner notice that the bucket is no longer its own.
+    pub(crate) async fn watch_bucket(self: Arc<Self>) {
+        let interval = Duration::from_millis(self.settings.broker().bucket_poll_interval_ms);
+        loop {
+            tokio::time::sleep(interval).await;
+            // A bucket that is away is for the jobs to report that need it.
+            tokio::time::timeout(POLL_PATIENCE, self.publish()).await.ok();
         }
-        Ok(())
     }
 
     pub(super) fn tend_metadata(self: &Arc<Self>) {
+        if self.is_replica() {
+            return;
+        }
         let collection_due_ms = self.jobs.metadata_journal.try_lock().ok().and_then(|j| j.collection_due_ms());
         let is_due = !self.jobs.has_published(self.metadata().version)
             || collection_due_ms.is_some_and(|due_ms| due_ms <= self.now_ms());
         let Some(run) = is_due.then(|| self.jobs.publication.begin()).flatten() else { return };
         let broker = self.clone();
         self.run_job(run, "write the metadata to the bucket", PAUSE, async move {
-            let outcome = broker.publish().await;
-            if let Err(error @ TierError::Refused(_)) = &outcome {
-                broker.fatal.send_replace(Some(error.to_string()));
-            }
-            outcome?;
+            broker.publish().await?;
             broker.jobs.metadata_journal.lock().await.collect().await
         });
     }
 
-    /// Makes sure that the bucket holds the metadata as it is now.
+    /// Makes sure that the bucket is still this process's, and holds the metadata as it is now.
     pub(crate) async fn publish(self: &Arc<Self>) -> Result<(), TierError> {
+        if let Some(reason) = self.ownership.loss() {
+            return Err(TierError::Refused(reason.into()));
+        }
+        self.commit_metadata().await.inspect_err(|error| {
+            use TierError::{Fenced, NoBucket, Refused, UnknownVersion};
+            if matches!(error, Refused(_) | Fenced(_) | NoBucket(_) | UnknownVersion { .. }) {
+                self.abdicate(error);
+            }
+        })
+    }
+
+    async fn commit_metadata(self: &Arc<Self>) -> Result<(), TierError> {
         let mut journal = self.jobs.metadata_journal.lock().await;
         let current = self.metadata();
-        let mut published = journal.claim(|found| self.check_owner(found, &current).map(|()| current.clone())).await?;
+        // The journal itself would carry on in a bucket that has been emptied or swapped.
+        if self.jobs.has_published(1) {
+            self.confirm_ownership(&current).await?;
+        }
+        let adopt = |found: Option<&Arc<Metadata>>| {
+            check_owner(&self.tier, &self.data_dirs, found.map(|found| &**found), &current).map(|()| current.clone())
+        };
+        let mut published = journal.claim(adopt).await?;
         if !self.jobs.has_published(1) {
             self.tier.bucket.clear_staging().await;
             let bucket_url = self.tier.bucket.url().to_owned();
@@ -67,33 +87,25 @@ impl Broker {
         if published.version < current.version {
             published = journal.commit(Metadata::clone(&current)).await?;
         }
-        self.jobs.published_version.store(published.version, SeqCst);
-        self.jobs.wake_up.notify_one();
+        if self.jobs.published_version.swap(published.version, SeqCst) != published.version {
+            self.jobs.wake_up.notify_one();
+        }
         Ok(())
     }
 
-    fn check_owner(&self, found: Option<&Arc<Metadata>>, ours: &Metadata) -> Result<(), TierError> {
-        let (url, dir) = (self.tier.bucket.url(), self.data_dirs[0].path.display());
-        Err(TierError::Refused(match (found, &ours.bucket_url) {
-            (None, None) => return Ok(()),
-            (Some(found), _) if ours.descends_from(found) => return Ok(()),
-            (None, Some(known)) if known == url => {
-                format!(
-                    "the bucket {url} is empty, but {dir} has stored its history there; check the endpoint, or put the objects back"
-                )
+    async fn confirm_ownership(&self, ours: &Metadata) -> Result<(), TierError> {
+        let found = match self.ownership.watch.lock().await.look().await {
+            // The next commit mends that, and is safe whoever wrote the entry.
+            Err(error @ TierError::Damaged { .. }) => {
+                tracing::warn!(%error, "a restore would fail until a topic or a setting is changed");
+                return Ok(());
             }
-            (None, Some(known)) => {
-                format!(
-                    "the bucket {url} is empty, but {dir} keeps its history in {known}; use that bucket, or another --data-dir"
-                )
-            }
-            (Some(found), _) if found.cluster_id != ours.cluster_id => format!(
-                "the bucket {url} belongs to another tierlog service (cluster {}); use its --data-dir, or another bucket or prefix",
-                found.cluster_id.escape_debug()
-            ),
-            (Some(_), _) => {
-                format!("the bucket {url} and {dir} have gone separate ways: one is an older copy; use the current one")
-            }
-        }))
+            found => found?.map(|entry| entry.state),
+        };
+        check_owner(&self.tier, &self.data_dirs, found.as_deref(), ours)?;
+        match found.is_none_or(|found| self.jobs.has_published(found.version.saturating_add(1))) {
+            true => Err(TierError::Refused(older_bucket(&self.tier, &self.data_dirs))),
+            false => Ok(()),
+        }
     }
 }

@@ -1,0 +1,266 @@
+//! Whose the bucket is.
+//!
+//! A start looks at the bucket before it writes to the disk, so a data directory that is refused stays as it was. A
+//! running owner keeps looking, and gives up for good when the bucket is no longer its own. Neither is what keeps two
+//! writers apart: the journals do that. These checks keep clients from being acknowledged by the wrong one.
+
+use std::fmt::Display;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use tierlog_cluster::{CommandLog, MAX_UNPUBLISHED_STARTS, Metadata};
+use tierlog_tier::journal::Follower;
+use tierlog_tier::{Folder, Mismatch, Tier, TierError};
+use tierlog_wire::ResponseError;
+use tokio::sync::Notify;
+
+use crate::{Broker, DataDir, Mode, Refusal, StartError};
+
+pub(crate) const META_PREFIX: &str = "meta";
+/// How long a later start waits for the bucket, at each step, before it goes on without.
+pub(crate) const START_PATIENCE: Duration = Duration::from_secs(2);
+/// Partitions whose manifests are asked for at once.
+pub(crate) const PARALLEL_MANIFESTS: usize = 32;
+
+pub(crate) struct Ownership {
+    /// Watches `meta/`.
+    pub watch: tokio::sync::Mutex<Follower<Metadata>>,
+    /// Why the service must stop at once.
+    loss: OnceLock<String>,
+    news: Notify,
+}
+
+/// What a start has in hand before it writes anything.
+pub(crate) struct Applicant {
+    pub tier: Arc<Tier>,
+    pub data_dirs: Vec<Arc<DataDir>>,
+    pub commands: CommandLog,
+    pub watch: Follower<Metadata>,
+}
+
+/// How much a start depends on the bucket.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Contact {
+    Required,
+    Welcome,
+    /// It has just failed to answer.
+    None,
+}
+
+impl Ownership {
+    pub fn new(watch: Follower<Metadata>) -> Self {
+        Self { watch: watch.into(), loss: OnceLock::new(), news: Notify::new() }
+    }
+
+    pub fn loss(&self) -> Option<&str> {
+        self.loss.get().map(String::as_str)
+    }
+}
+
+impl Applicant {
+    pub fn new(tier: Arc<Tier>, data_dirs: Vec<Arc<DataDir>>, commands: CommandLog) -> Self {
+        let watch = Follower::new(tier.bucket.clone(), tier.clock.clone(), META_PREFIX.into()).wary();
+        Self { tier, data_dirs, commands, watch }
+    }
+
+    /// Decides whether these directories may own the bucket. For a restore, it takes the bucket over.
+    pub async fn apply_as_owner(&mut self, mode: Mode) -> Result<Contact, StartError> {
+        let (ours, tier) = (self.commands.state().clone(), self.tier.clone());
+        if ours.followed.is_some() {
+            return Err(StartError(format!(
+                "{} is the data directory of a read-only replica; add --read-only, or use another --data-dir",
+                self.data_dirs[0].path.display()
+            )));
+        }
+        let has_moved = ours.bucket_url.as_deref() != Some(tier.bucket.url());
+        if !has_moved && !ours.is_restoring && ours.unpublished_starts() < MAX_UNPUBLISHED_STARTS {
+            return self.check_known_bucket(&ours).await;
+        }
+
+        let found = match tier.bucket.reach().await {
+            Err(TierError::NoBucket(_)) => None,
+            Err(error) => return Err(error.into()),
+            Ok(()) => self.look_at_new_bucket().await?,
+        };
+        let restores = mode == Mode::Restore && ours.is_blank();
+        if let Some(found) = found.as_ref().filter(|found| restores && !ours.descends_from(found)) {
+            self.check_vacant().await?;
+            tier.bucket.prepare().await?;
+            self.take_over(found).await?;
+            return Ok(Contact::Required);
+        }
+        check_owner(&tier, &self.data_dirs, found.as_deref(), &ours)?;
+        self.compare_partitions(&ours, has_moved).await?;
+        tier.bucket.prepare().await?;
+        if restores && found.is_none() {
+            tracing::warn!(bucket = tier.bucket.url(), "there is nothing to restore; beginning a new service");
+        }
+        Ok(Contact::Required)
+    }
+
+    /// The bucket may be away, but must not be somebody else's, or ahead of the disk.
+    async fn check_known_bucket(&mut self, ours: &Metadata) -> Result<Contact, StartError> {
+        let Some(found) = patiently(&self.tier.clone(), self.watch.look()).await? else { return Ok(Contact::None) };
+        check_owner(&self.tier, &self.data_dirs, found.as_ref().map(|entry| &*entry.state), ours)?;
+        // A copy of a running service's disk has the same metadata as the original, and looks like a crash.
+        if !ours.is_stopped
+            && let Ok(Err(error @ TierError::Refused(_))) =
+                tokio::time::timeout(START_PATIENCE, self.compare_partitions(ours, false)).await
+        {
+            return Err(error.into());
+        }
+        Ok(Contact::Welcome)
+    }
+
+    /// The metadata in the bucket. Partitions without any are the remains of a service, or half of a copy.
+    pub async fn look_at_new_bucket(&mut self) -> Result<Option<Arc<Metadata>>, TierError> {
+        if let Some(entry) = self.watch.look().await? {
+            return Ok(Some(entry.state));
+        }
+        let is_ours = |key: &String| {
+            let id = key.split('/').nth(1).and_then(|topic| topic.rsplit_once('-')).map_or("", |(_, id)| id);
+            id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit())
+        };
+        match self.tier.bucket.list("topics", None).try_next().await?.filter(is_ours) {
+            None => Ok(None),
+            Some(_) => Err(TierError::Refused(format!(
+                "the bucket {} holds tierlog topics but no {META_PREFIX}/; finish copying it, or put those objects back",
+                self.tier.bucket.url()
+            ))),
+        }
+    }
+
+    /// Refuses a disk that is behind the bucket, and with `has_moved` a bucket that is behind the disk.
+    async fn compare_partitions(&self, ours: &Metadata, has_moved: bool) -> Result<(), TierError> {
+        let mut comparisons = Vec::new();
+        for (name, topic) in &ours.topics {
+            for (index, _) in (0..).zip(&topic.partitions).filter(|(_, partition)| !partition.awaits_history) {
+                comparisons.push(self.compare_partition(name, topic.id, index, has_moved));
+            }
+        }
+        stream::iter(comparisons).buffer_unordered(PARALLEL_MANIFESTS).try_collect().await
+    }
+
+    async fn compare_partition(
+        &self,
+        name: &str,
+        id: uuid::Uuid,
+        index: i32,
+        has_moved: bool,
+    ) -> Result<(), TierError> {
+        let (url, folder) = (self.tier.bucket.url(), Folder::new(name, id.as_u128(), index));
+        for dir in &self.data_dirs {
+            let (path, owner, shown) = (dir.partition_path(name, index), dir.clone(), dir.path.display());
+            let path = tierlog_tier::blocking(move || owner.belongs_to(&path, id).then_some(path));
+            let Some(path) = path.await else { continue };
+            return match self.tier.compare(path, &folder).await {
+                Ok(Some(Mismatch::DiskIsOlder(end))) => Err(TierError::Refused(format!(
+                    "{shown} is an older copy: the bucket {url} has {name}-{index} up to offset {end}, which this disk \
+                     never had; use the current disk, or an empty --data-dir with --restore"
+                ))),
+                Ok(Some(Mismatch::BucketIsOlder(end))) if has_moved => Err(TierError::Refused(format!(
+                    "the bucket {url} is an incomplete copy: {shown} has uploaded {name}-{index} up to offset {end}, \
+                     which it lacks; copy the bucket again while the server is stopped"
+                ))),
+                // Damage costs only its own partition, and is reported there.
+                Err(error) if has_moved && !error.is_damage() => Err(error),
+                _ => Ok(()),
+            };
+        }
+        Ok(())
+    }
+}
+
+/// The outcome of a request that a start can do without; `None`, and a warning, if the bucket is away.
+pub(crate) async fn patiently<T>(
+    tier: &Tier,
+    request: impl Future<Output = Result<T, TierError>>,
+) -> Result<Option<T>, TierError> {
+    let error = match tokio::time::timeout(START_PATIENCE, request).await {
+        Ok(Err(TierError::Unavailable(error))) => error,
+        Ok(outcome) => return outcome.map(Some),
+        Err(_) => format!("cannot reach the bucket {}: no answer within {START_PATIENCE:?}", tier.bucket.url()),
+    };
+    tracing::warn!(%error, "starting without the bucket");
+    Ok(None)
+}
+
+/// Refuses unless `found`, the bucket's metadata, is a state that `ours` has passed through.
+pub(crate) fn check_owner(
+    tier: &Tier,
+    data_dirs: &[Arc<DataDir>],
+    found: Option<&Metadata>,
+    ours: &Metadata,
+) -> Result<(), TierError> {
+    let (url, dir) = (tier.bucket.url(), data_dirs[0].path.display());
+    let age = |metadata: &Metadata| (metadata.generation, metadata.start_number());
+    Err(TierError::Refused(match (found, &ours.bucket_url) {
+        (None, None) => return Ok(()),
+        (Some(found), _) if ours.descends_from(found) => return Ok(()),
+        (None, Some(known)) if known == url => format!(
+            "the bucket {url} is empty, but {dir} has stored its history there; check the endpoint, or put the objects \
+             back"
+        ),
+        (None, Some(known)) => format!(
+            "the bucket {url} is empty, but {dir} keeps its history in {known}; use that bucket, copy it here first, or \
+             use another --data-dir"
+        ),
+        (Some(found), _) if ours.is_blank() => format!(
+            "the bucket {url} belongs to another tierlog service (cluster {}); use its --data-dir, take it over with \
+             --restore, follow it with --read-only, or choose another bucket or prefix",
+            found.cluster_id.escape_debug()
+        ),
+        (Some(found), _) if found.cluster_id != ours.cluster_id => format!(
+            "the bucket {url} belongs to another tierlog service (cluster {}) than {dir} does; check --bucket and the \
+             endpoint",
+            found.cluster_id.escape_debug()
+        ),
+        (Some(found), _) if found.generation > ours.generation => format!(
+            "the bucket {url} has been taken over by a restore, so {dir} is an older copy and is left as it is; to \
+             serve the bucket here, use an empty --data-dir with --restore"
+        ),
+        (Some(found), _) if age(found) < (ours.generation, ours.first_known_start()) => older_bucket(tier, data_dirs),
+        (Some(_), _) => format!(
+            "{dir} is an older copy than the bucket {url} knows; use the current disk, or an empty --data-dir with \
+             --restore"
+        ),
+    }))
+}
+
+pub(crate) fn older_bucket(tier: &Tier, data_dirs: &[Arc<DataDir>]) -> String {
+    let (url, dir) = (tier.bucket.url(), data_dirs[0].path.display());
+    format!("the bucket {url} is an older copy than {dir} knows; use the current bucket, or put its objects back")
+}
+
+impl Broker {
+    /// Ends all work for good. Nothing is acknowledged, and nothing on disk is changed, from here on.
+    pub(crate) fn abdicate(&self, reason: &dyn Display) {
+        if self.ownership.loss.set(reason.to_string()).is_err() {
+            return;
+        }
+        tracing::error!(%reason, "the bucket is not this server's any more; stopping");
+        self.jobs.stop();
+        for partition in self.topics().iter().flat_map(|topic| topic.online()) {
+            partition.log.fail(TierError::Closed);
+            partition.wake_fetches();
+        }
+        self.ownership.news.notify_waiters();
+    }
+
+    /// Fails once the server has lost its bucket.
+    pub(crate) fn check_in_service(&self) -> Result<(), Refusal> {
+        self.ownership.loss().map_or(Ok(()), |reason| Err(Refusal::new(ResponseError::NotController, reason)))
+    }
+
+    /// Completes, with the reason, if the service must stop at once because the bucket is not its own.
+    pub async fn failed(&self) -> StartError {
+        loop {
+            let news = self.ownership.news.notified();
+            if let Some(reason) = self.ownership.loss() {
+                return StartError(reason.into());
+            }
+            news.await;
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Begins a local log where the bucket's ends, and tells whether a disk and a bucket belong to the same moment.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tierlog_hot::{Log, LogConfig, format};
+
+use super::{STATE_FILE, SavedState, TieredLog};
+use crate::journal::{Epoch, Journal};
+use crate::manifest::{Entry, Manifest};
+use crate::{Folder, SegmentIndex, Tier, TierError, blocking};
+
+/// A restore makes thousands of requests, so it must ride out some that fail.
+const RETRY_PAUSES_MS: [u64; 4] = [50, 200, 1000, 3000];
+/// Markers alone never fill a segment.
+const FOR_MARKERS: LogConfig =
+    LogConfig { segment_bytes: i32::MAX as u64, segment_ms: i64::MAX, index_interval_bytes: 4096 };
+
+/// Where a partition stands in the bucket, with every earlier writer fenced.
+#[derive(Debug)]
+pub struct History {
+    folder: Folder,
+    epoch: Epoch,
+    journal: Journal<Manifest>,
+    manifest: Arc<Manifest>,
+    last_index: Option<SegmentIndex>,
+}
+
+/// How a partition's directory and its folder in the bucket disagree.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mismatch {
+    /// The bucket has records up to this offset, and the disk never had them all.
+    DiskIsOlder(i64),
+    /// The disk knows of uploads up to this offset, and the bucket does not.
+    BucketIsOlder(i64),
+}
+
+impl Tier {
+    /// Claims the manifest, and only then reads its end: five requests, however much is stored.
+    pub async fn take_history(&self, folder: Folder, epoch: Epoch) -> Result<History, TierError> {
+        // A second journal with this epoch would take the first for a rival, so the retries share one.
+        let mut journal = Journal::new(self.bucket.clone(), self.clock.clone(), folder.manifest_prefix(), epoch);
+        let mut pauses = RETRY_PAUSES_MS.into_iter();
+        loop {
+            let attempt = async {
+                let manifest = journal.claim(|found| Ok(found.cloned().unwrap_or_default())).await?;
+                self.last_index(&folder, &manifest).await.map(|index| (manifest, index))
+            };
+            match (attempt.await, pauses.next()) {
+                (Ok((manifest, last_index)), _) => return Ok(History { folder, epoch, journal, manifest, last_index }),
+                (Err(TierError::Unavailable(_)), Some(ms)) => tokio::time::sleep(Duration::from_millis(ms)).await,
+                (Err(error), _) => return Err(error),
+            }
+        }
+    }
+
+    /// `None` if the manifest lists no segment: nothing was uploaded, or all of it is deleted.
+    pub(super) async fn last_index(
+        &self,
+        folder: &Folder,
+        manifest: &Manifest,
+    ) -> Result<Option<SegmentIndex>, TierError> {
+        let is_last = |entry: &Entry| entry.end_offset >= manifest.end_offset;
+        match crate::cold::resolve(|| self.cold.find_segment(folder, &manifest.entries, &is_last)).await? {
+            Some(segment) => SegmentIndex::load(&self.bucket, folder, &segment).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Compares without writing to either side. What cannot be read on disk is left for recovery to report.
+    pub async fn compare(&self, dir: PathBuf, folder: &Folder) -> Result<Option<Mismatch>, TierError> {
+        let disk = self.disk.clone();
+        let on_disk = blocking(move || {
+            let saved = format::load::<SavedState>(&*disk, &dir.join(STATE_FILE)).ok()?.unwrap_or_default();
+            let bases = disk.list(&dir).ok()?.into_iter().filter_map(|name| name.strip_suffix(".log")?.parse().ok());
+            Some((saved, bases.max()?))
+        });
+        let Some((saved, active_base_offset)): Option<(_, i64)> = on_disk.await else { return Ok(None) };
+        let prefix = folder.manifest_prefix();
+        let head =
+            Journal::<Manifest>::new(self.bucket.clone(), self.clock.clone(), prefix, Epoch::default()).read().await?;
+        let manifest = head.map(|entry| entry.state).unwrap_or_default();
+        // Only sealed segments are uploaded, so on the disk that they came from a later one has begun.
+        let uploaded = manifest.entries.last().map_or(0, |entry| entry.end_offset);
+        Ok(if uploaded > active_base_offset.max(saved.covered_offset()) {
+            Some(Mismatch::DiskIsOlder(uploaded))
+        } else {
+            (manifest.end_offset < saved.manifest.end_offset)
+                .then(|| Mismatch::BucketIsOlder(saved.manifest.end_offset))
+        })
+    }
+}
+
+impl TieredLog {
+    /// Creates, in an existing directory, the log that carries on from `history`. Transactions that are open at its
+    /// end get the markers that the bucket recorded for them. Blocks.
+    pub fn carry_on(tier: Arc<Tier>, dir: &Path, history: History) -> Result<Arc<Self>, TierError> {
+        let History { folder, epoch, journal, manifest, last_index } = history;
+        let markers = last_index.as_ref().map(SegmentIndex::crossing).unwrap_or_default();
+        let state = last_index.map(|index| index.state).unwrap_or_default();
+        let mut hot = Log::create_at(tier.disk.clone(), dir, manifest.end_offset, state)?;
+        hot.forget_epochs_before(manifest.start_offset);
+        hot.lead(epoch.leader);
+        let now_ms = tier.clock.now_ms();
+        for marker in markers {
+            hot.append(&marker.batch(now_ms), &FOR_MARKERS, now_ms).map_err(|error| match error {
+                tierlog_hot::AppendError::Storage(error) => error.into(),
+                other => TierError::damaged(folder.as_str(), format!("an open transaction cannot be ended: {other}")),
+            })?;
+        }
+        // The earlier writer may have left orphans.
+        let saved = SavedState { start_offset: manifest.start_offset, manifest, is_unsettled: true };
+        format::store(&*tier.disk, &dir.join(STATE_FILE), &saved)?;
+        let log = Self::assemble(tier, dir, folder, epoch, hot, saved).writing_with(journal);
+        log.flush(true, || ()).map(|()| Arc::new(log))
+    }
+
+    fn writing_with(mut self, claimed: Journal<Manifest>) -> Self {
+        self.writer.get_mut().journal = claimed;
+        self
+    }
+}
