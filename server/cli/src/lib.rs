@@ -1,5 +1,6 @@
 //! Internal to tierlog: the subcommands that talk to a running server.
 
+mod bench;
 mod cluster;
 mod compact;
 mod consume;
@@ -13,6 +14,7 @@ mod progress;
 mod retry;
 mod server;
 mod snapshot;
+mod status;
 mod table;
 mod time;
 mod topic;
@@ -29,6 +31,8 @@ pub enum Command {
     /// List, describe, reset or delete consumer groups
     #[command(subcommand)]
     Group(group::Command),
+    /// Show the state of the bucket and the disks, and what is not yet uploaded
+    Status(status::Args),
     /// Upload everything written so far to the bucket
     Flush(flush::Args),
     /// Remove a compacted topic's superseded records now
@@ -36,6 +40,9 @@ pub enum Command {
     /// Run or inspect Parquet exports, or write a topic as a table
     #[command(subcommand)]
     Export(export::Command),
+    /// Measure any Kafka broker with a light load
+    #[command(subcommand)]
+    Bench(bench::Command),
 }
 
 /// Runs a subcommand. The error is one line that is safe to print on a terminal.
@@ -45,9 +52,11 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::Produce(args) => produce::run(args).await,
         Command::Consume(args) => consume::run(args).await,
         Command::Group(command) => group::run(command).await,
+        Command::Status(args) => status::run(args).await,
         Command::Flush(args) => flush::run(args).await,
         Command::Compact(args) => compact::run(args).await,
         Command::Export(command) => export::run(command).await,
+        Command::Bench(command) => bench::run(command).await,
     };
     match result {
         Err(error) if !error.is::<output::ClosedPipe>() => {

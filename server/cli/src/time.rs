@@ -13,6 +13,17 @@ pub fn format(millis: i64) -> String {
         .map_or_else(|| format!("{millis} ms"), |time| time.to_rfc3339_opts(SecondsFormat::AutoSi, true))
 }
 
+/// In its two largest units, such as `3m5s`.
+pub fn format_duration(millis: i64) -> String {
+    match millis / 1000 {
+        ..1 => format!("{millis}ms"),
+        seconds @ 1..60 => format!("{seconds}s"),
+        seconds @ 60..3600 => format!("{}m{}s", seconds / 60, seconds % 60),
+        seconds @ 3600..86_400 => format!("{}h{}m", seconds / 3600, seconds % 3600 / 60),
+        seconds => format!("{}d{}h", seconds / 86_400, seconds % 86_400 / 3600),
+    }
+}
+
 /// Parses RFC 3339, in which the zone, the seconds or the whole time of day may be left out.
 pub fn parse_date_time(text: &str) -> Option<i64> {
     // Without a four-digit year in front, 01-02-03 could be read in three ways.
@@ -85,6 +96,12 @@ mod tests {
         {
             assert_eq!(parse_date_time(text), None, "{text}");
         }
+    }
+
+    #[test]
+    fn durations_are_shown_in_two_units() {
+        let shown = [999, 59_999, 185_000, 3_660_000, 90_000_000].map(format_duration);
+        assert_eq!(shown, ["999ms", "59s", "3m5s", "1h1m", "1d1h"]);
     }
 
     #[test]

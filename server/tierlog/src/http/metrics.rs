@@ -6,19 +6,22 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use tierlog_broker::Broker;
+use tierlog_broker::{Broker, DataDir};
 use tierlog_tier::Status;
 
-use super::App;
+use super::{App, status};
 
 pub async fn render(State(server): App) -> impl IntoResponse {
     let mut page = Page::default();
     let requests = server.request_counts().map(|(api, count)| (format!("{api:?}"), count));
     page.by("requests_total", "Kafka requests received.", "api", requests);
     page.one("connections", "Open Kafka connections.", load(&server.connections));
+    page.one("fetch_sessions", "Incremental fetch sessions.", server.fetch_sessions.count() as u64);
     traffic(&mut page, &server.broker);
     storage(&mut page, &server.broker);
+    data_dirs(&mut page, &server.broker);
     bucket(&mut page, &server.broker);
+    groups(&mut page, &server.broker);
     compaction(&mut page, &server.broker);
     export(&mut page, &server.broker);
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.0)
@@ -42,13 +45,40 @@ fn storage(page: &mut Page, broker: &Broker) {
     page.by("local_bytes", "Bytes of segments on disk.", "topic", per_topic(|status| status.local_bytes));
     page.by("tiered_bytes", "Bytes of segments in the bucket.", "topic", per_topic(|status| status.tiered_bytes));
 
-    let tiered = topics.iter().filter(|topic| topic.config.remote_storage).flat_map(|topic| topic.online());
-    let backlog = tiered.map(|partition| partition.log.upload_backlog_bytes()).sum();
+    let (backlog, offline) = (status::upload_backlog_bytes(broker), status::offline_partitions(broker));
     page.one("upload_backlog_bytes", "Bytes of closed segments that wait for their upload.", backlog);
     page.one("upload_failures_total", "Uploads that failed.", load(&broker.counters.upload_failures));
-    let partitions = topics.iter().flat_map(|topic| &topic.partitions);
-    let offline = partitions.filter(|partition| !partition.as_ref().is_ok_and(|p| p.log.check_usable().is_ok()));
-    page.one("offline_partitions", "Partitions that local storage keeps from serving.", offline.count() as u64);
+    page.one("offline_partitions", "Partitions that local storage keeps from serving.", offline);
+
+    let status = broker.status();
+    page.one("pending_upload_bytes", "Bytes that are not yet in the bucket.", status.pending_upload_bytes);
+    page.seconds(
+        "oldest_unuploaded_record_age_seconds",
+        "Time since the oldest record that is not yet in the bucket arrived; 0 if there is none.",
+        status.oldest_pending.map_or(0, |oldest| oldest.age_ms),
+    );
+    if let Some(ms) = status.replica_staleness_ms {
+        page.seconds("replica_staleness_seconds", "Time since all that is served was known to be current.", ms);
+    }
+}
+
+fn data_dirs(page: &mut Page, broker: &Broker) {
+    let per_dir = |field: fn(&DataDir) -> u64| broker.data_dirs.iter().map(move |dir| (dir.path.display(), field(dir)));
+    page.by("data_dir_offline", "1 after a failed sync.", "dir", per_dir(|dir| dir.failure().is_some().into()));
+    page.by("data_dir_full", "1 while it is down to its reserve.", "dir", per_dir(|dir| dir.is_full().into()));
+    let refused = per_dir(|dir| load(&dir.refused_writes));
+    page.by("data_dir_refused_writes_total", "Writes refused for lack of space.", "dir", refused);
+}
+
+fn groups(page: &mut Page, broker: &Broker) {
+    page.introduce("group_lag_records", "Offsets from a group's committed one to the partition's end.");
+    for it in broker.group_lags() {
+        page.sample(
+            "group_lag_records",
+            &[("group", &it.group), ("topic", &it.topic), ("partition", &it.partition)],
+            it.lag,
+        );
+    }
 }
 
 fn bucket(page: &mut Page, broker: &Broker) {
@@ -111,11 +141,33 @@ impl Page {
         writeln!(self.0, "tierlog_{name} {value}").ok();
     }
 
-    /// Label values are fixed words or topic names, which need no escaping.
+    fn seconds(&mut self, name: &str, help: &str, ms: i64) {
+        self.introduce(name, help);
+        writeln!(self.0, "tierlog_{name} {}", ms as f64 / 1000.0).ok();
+    }
+
     fn by(&mut self, name: &str, help: &str, label: &str, values: impl IntoIterator<Item = (impl Display, u64)>) {
         self.introduce(name, help);
         for (key, value) in values {
-            writeln!(self.0, "tierlog_{name}{{{label}=\"{key}\"}} {value}").ok();
+            self.sample(name, &[(label, &key)], value);
         }
     }
+
+    fn sample(&mut self, name: &str, labels: &[(&str, &dyn Display)], value: impl Display) {
+        let labels: Vec<_> = labels.iter().map(|(label, text)| format!("{label}=\"{}\"", escape(text))).collect();
+        writeln!(self.0, "tierlog_{name}{{{}}} {value}", labels.join(",")).ok();
+    }
+}
+
+/// The format has escapes for three characters. Other control characters are spelled out, to keep them from terminals.
+fn escape(label: &dyn Display) -> String {
+    let mut escaped = String::new();
+    for c in label.to_string().chars() {
+        match c {
+            '\\' | '"' | '\n' => escaped.extend(c.escape_default()),
+            _ if c.is_control() => escaped.extend(std::iter::once('\\').chain(c.escape_unicode())),
+            _ => escaped.push(c),
+        }
+    }
+    escaped
 }

@@ -2,6 +2,7 @@
 
 mod export;
 mod metrics;
+mod status;
 mod topics;
 
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub fn routes(server: Arc<Server>) -> Router {
         .route("/metrics", get(metrics::render))
         .route("/v1/cluster", get(cluster))
         .route("/v1/flush", post(topics::flush_all))
+        .route("/v1/status", get(status::report))
         .route("/v1/topics/{topic}", get(topics::describe))
         .route("/v1/topics/{topic}/compact", post(topics::compact))
         .route("/v1/topics/{topic}/export", get(export::status).post(export::run))

@@ -68,10 +68,10 @@ fn describe(topic: &Topic, node: BrokerId, with_operations: bool) -> MetadataRes
     let partitions = topic.partitions.iter().zip(0..).map(|(partition, index)| {
         let row = MetadataResponsePartition::default().with_partition_index(index).with_replica_nodes(vec![node]);
         match partition {
-            Ok(partition) => {
+            Ok(partition) if !partition.is_offline() => {
                 row.with_leader_id(node).with_leader_epoch(partition.leader_epoch).with_isr_nodes(vec![node])
             }
-            Err(_) => row
+            _ => row
                 .with_error_code(ResponseError::LeaderNotAvailable.code())
                 .with_leader_id(BrokerId(-1))
                 .with_offline_replicas(vec![node]),

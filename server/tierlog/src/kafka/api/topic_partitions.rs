@@ -74,10 +74,10 @@ fn describe(topic: &Topic, page: Range<usize>, node: BrokerId) -> DescribeTopicP
             .with_eligible_leader_replicas(Some(Vec::new()))
             .with_last_known_elr(Some(Vec::new()));
         match &topic.partitions[index] {
-            Ok(partition) => {
+            Ok(partition) if !partition.is_offline() => {
                 row.with_leader_id(node).with_leader_epoch(partition.leader_epoch).with_isr_nodes(vec![node])
             }
-            Err(_) => row.with_leader_id(BrokerId(-1)).with_offline_replicas(vec![node]),
+            _ => row.with_leader_id(BrokerId(-1)).with_offline_replicas(vec![node]),
         }
     });
     DescribeTopicPartitionsResponseTopic::default()

@@ -1,0 +1,105 @@
+//! `tierlog status`.
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use crate::output::{self, count, escape, size};
+use crate::server::Server;
+use crate::time::format_duration;
+
+const MAX_TROUBLES_SHOWN: usize = 5;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Print the status as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    server: Server,
+}
+
+#[derive(Deserialize)]
+struct Status {
+    role: String,
+    restores: u32,
+    bucket: String,
+    bucket_is_up: bool,
+    pending_upload_bytes: u64,
+    upload_backlog_bytes: u64,
+    oldest_pending: Option<OldestPending>,
+    untiered_topics: Vec<String>,
+    replica_staleness_ms: Option<i64>,
+    offline_partitions: u64,
+    data_dirs: Vec<DataDir>,
+    troubled_partitions: usize,
+    troubles: Vec<Trouble>,
+}
+
+#[derive(Deserialize)]
+struct OldestPending {
+    topic: String,
+    partition: i32,
+    age_ms: i64,
+}
+
+#[derive(Deserialize)]
+struct DataDir {
+    path: String,
+    is_full: bool,
+    error: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Trouble {
+    topic: String,
+    partition: i32,
+    error: String,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let answer: serde_json::Value = args.server.http().await?.get("/v1/status").await?;
+    if args.json {
+        return output::json(&answer);
+    }
+    let rows = Status::deserialize(&answer)?.rows();
+    let width = rows.iter().map(|(label, _)| label.len()).fold(0, usize::max);
+    rows.into_iter().try_for_each(|(label, text)| output::line(format_args!("{label:width$}  {}", escape(text))))
+}
+
+impl Status {
+    fn rows(self) -> Vec<(&'static str, String)> {
+        let restored =
+            if self.restores == 0 { String::new() } else { format!(", after {}", count(self.restores, "restore")) };
+        let health = if self.bucket_is_up { "answering" } else { "NOT ANSWERING; see the server's log" };
+        let mut rows = vec![("Role", self.role + &restored), ("Bucket", format!("{}: {health}", self.bucket))];
+        match (self.replica_staleness_ms, self.oldest_pending) {
+            (Some(ms), _) => rows.push(("Current as of", format!("{} ago", format_duration(ms)))),
+            (None, None) => rows.push(("Not yet uploaded", "nothing".to_owned())),
+            (None, Some(OldestPending { topic, partition, age_ms })) => {
+                let (pending, backlog) = (size(self.pending_upload_bytes), size(self.upload_backlog_bytes));
+                rows.push(("Not yet uploaded", format!("{pending}, of which {backlog} in closed segments")));
+                rows.push(("Oldest of that", format!("{} old, in {topic}-{partition}", format_duration(age_ms))));
+            }
+        }
+        if !self.untiered_topics.is_empty() {
+            rows.push(("Never uploaded", self.untiered_topics.join(", ")));
+        }
+        for DataDir { path, is_full, error } in self.data_dirs {
+            let state = if is_full { "FULL; writes are refused" } else { "ok" };
+            rows.push((
+                "Data directory",
+                format!("{path}: {}", error.map_or(state.into(), |it| format!("OFFLINE; {it}"))),
+            ));
+        }
+        if self.offline_partitions > 0 {
+            rows.push(("Offline", count(self.offline_partitions, "partition")));
+        }
+        for Trouble { topic, partition, error } in self.troubles.into_iter().take(MAX_TROUBLES_SHOWN) {
+            rows.push(("Trouble", format!("{topic}-{partition}: {error}")));
+        }
+        if let more @ 1.. = self.troubled_partitions.saturating_sub(MAX_TROUBLES_SHOWN) {
+            rows.push(("Trouble", format!("in {more} more; see `tierlog topic describe`")));
+        }
+        rows
+    }
+}

@@ -1,0 +1,75 @@
+//! `/v1/status`: the state of the bucket, the backlog and the disks. It makes no request to the bucket.
+
+use axum::Json;
+use axum::extract::State;
+use serde::Serialize;
+use tierlog_broker::{Broker, ServiceStatus};
+
+use super::App;
+
+/// The count is complete, but only this many partitions are named.
+const MAX_TROUBLES: usize = 100;
+
+#[derive(Serialize)]
+pub struct Report {
+    bucket: String,
+    #[serde(flatten)]
+    service: ServiceStatus,
+    upload_backlog_bytes: u64,
+    offline_partitions: u64,
+    data_dirs: Vec<DataDirReport>,
+    troubled_partitions: usize,
+    troubles: Vec<Trouble>,
+}
+
+#[derive(Serialize)]
+struct DataDirReport {
+    path: String,
+    is_full: bool,
+    error: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Trouble {
+    topic: String,
+    partition: usize,
+    error: String,
+}
+
+pub async fn report(State(server): App) -> Json<Report> {
+    let broker = &server.broker;
+    let data_dirs = broker.data_dirs.iter().map(|dir| DataDirReport {
+        path: dir.path.to_string_lossy().into_owned(),
+        is_full: dir.is_full(),
+        error: dir.failure().map(String::from),
+    });
+    let topics = broker.topics();
+    let mut all_troubles = topics.iter().flat_map(|topic| {
+        topic.partitions.iter().enumerate().filter_map(|(partition, opened)| {
+            let error = opened.as_ref().map_or_else(|refusal| Some(refusal.message.clone()), |it| it.trouble())?;
+            Some(Trouble { topic: topic.name.clone(), partition, error })
+        })
+    });
+    let troubles: Vec<_> = all_troubles.by_ref().take(MAX_TROUBLES).collect();
+    Json(Report {
+        bucket: broker.tier.bucket.url().to_string(),
+        service: broker.status(),
+        upload_backlog_bytes: upload_backlog_bytes(broker),
+        offline_partitions: offline_partitions(broker),
+        data_dirs: data_dirs.collect(),
+        troubled_partitions: troubles.len() + all_troubles.count(),
+        troubles,
+    })
+}
+
+pub fn upload_backlog_bytes(broker: &Broker) -> u64 {
+    let topics = broker.topics();
+    let tiered = topics.iter().filter(|topic| topic.config.remote_storage).flat_map(|topic| topic.online());
+    tiered.map(|partition| partition.log.upload_backlog_bytes()).sum()
+}
+
+pub fn offline_partitions(broker: &Broker) -> u64 {
+    let topics = broker.topics();
+    let partitions = topics.iter().flat_map(|topic| &topic.partitions);
+    partitions.filter(|partition| !partition.as_ref().is_ok_and(|it| !it.is_offline())).count() as u64
+}
