@@ -12,7 +12,7 @@ pub(crate) const PAGE: &str = "page";
 const MAX_TOPIC_CHARS: usize = 200;
 
 /// A partition's prefix in the bucket.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Folder(Arc<str>);
 
 impl Folder {
@@ -23,6 +23,15 @@ impl Folder {
 
     pub fn new(topic: &str, topic_id: u128, partition: i32) -> Self {
         Self(format!("{}/{partition}", Self::topic_prefix(topic, topic_id)).into())
+    }
+
+    /// The folder that `key` lies in, with its topic's name (as far as the key has it), id and partition number.
+    pub fn containing(key: &str) -> Option<(Self, &str, u128, i32)> {
+        let mut parts = key.strip_prefix("topics/")?.split('/');
+        let (topic, id) = parts.next()?.rsplit_once('-')?;
+        let (id, partition) = (u128::from_str_radix(id, 16).ok()?, parts.next()?.parse().ok()?);
+        let folder = Self::new(topic, id, partition);
+        key.strip_prefix(folder.as_str())?.starts_with('/').then_some((folder, topic, id, partition))
     }
 
     pub fn as_str(&self) -> &str {
