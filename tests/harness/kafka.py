@@ -1,6 +1,8 @@
 """Apache Kafka as an outside judge: its class path, its tools, and one KRaft node on loopback."""
 
 import base64
+import contextlib
+import fcntl
 import functools
 import hashlib
 import os
@@ -9,25 +11,34 @@ import struct
 import subprocess
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from . import HOST, ROOT
 from .ports import free_port
 
-_POM = ROOT / "tests/interop/java/pom.xml"
+_POMS = ROOT / "tests/interop/java"
 _BUILD_CLASS_PATH = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:build-classpath"
 
 # The classes behind the scripts of the same names in Kafka's bin/.
 _TOOLS = {
+    "kafka-broker-api-versions": "org.apache.kafka.tools.BrokerApiVersionsCommand",
+    "kafka-cluster": "org.apache.kafka.tools.ClusterTool",
     "kafka-configs": "org.apache.kafka.tools.ConfigCommand",
+    "kafka-console-consumer": "org.apache.kafka.tools.consumer.ConsoleConsumer",
+    "kafka-console-producer": "org.apache.kafka.tools.ConsoleProducer",
+    "kafka-consumer-groups": "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand",
+    "kafka-consumer-perf-test": "org.apache.kafka.tools.ConsumerPerformance",
     "kafka-delete-records": "org.apache.kafka.tools.DeleteRecordsCommand",
     "kafka-dump-log": "org.apache.kafka.tools.DumpLogSegments",
     "kafka-get-offsets": "org.apache.kafka.tools.GetOffsetShell",
+    "kafka-groups": "org.apache.kafka.tools.GroupsCommand",
     "kafka-log-dirs": "org.apache.kafka.tools.LogDirsCommand",
+    "kafka-producer-perf-test": "org.apache.kafka.tools.ProducerPerformance",
     "kafka-storage": "kafka.tools.StorageTool",
     "kafka-topics": "org.apache.kafka.tools.TopicCommand",
+    "kafka-transactions": "org.apache.kafka.tools.TransactionsCommand",
 }
 
 # A JVM that lives for seconds spends most of its CPU on optimising and on GC threads.
@@ -45,18 +56,40 @@ STOCK_BROKER_JVM = (
 )
 
 
+# Log4j's small built-in logger, which starts much sooner and writes to standard error.
+_SIMPLE_LOGGER = (
+    "-Dlog4j2.loggerContextFactory=org.apache.logging.log4j.simple.SimpleLoggerContextFactory",
+    "-Dlog4j2.simplelogShowdatetime=true",
+)
+
+
+def _cached(kind: str, pom: str) -> Path:
+    digest = hashlib.sha256((_POMS / pom).read_bytes()).hexdigest()[:12]
+    return ROOT / "target/kafka" / f"{kind}-{digest}"
+
+
 @functools.cache
-def class_path() -> str:
+def class_path(pom: str = "pom.xml") -> str:
     """Kafka's jars. Maven runs only when the pom has changed or a jar has gone."""
-    pom_digest = hashlib.sha256(_POM.read_bytes()).hexdigest()[:12]
-    cache = ROOT / "target/kafka" / f"class-path-{pom_digest}"
-    if not cache.exists() or not all(map(os.path.exists, cache.read_text().split(os.pathsep))):
-        cache.parent.mkdir(parents=True, exist_ok=True)
-        draft = cache.with_suffix(f".{os.getpid()}")
-        output = f"-Dmdep.outputFile={draft}"
-        _run("mvn", ["mvn", "--batch-mode", "--quiet", "-f", str(_POM), _BUILD_CLASS_PATH, output])
-        draft.replace(cache)
+    cache = _cached("class-path", pom)
+    with locked("maven"):
+        if not cache.exists() or not all(map(os.path.exists, cache.read_text().split(os.pathsep))):
+            cache.parent.mkdir(parents=True, exist_ok=True)
+            draft = cache.with_suffix(".draft")
+            maven = ["mvn", "--batch-mode", "--quiet", "-f", str(_POMS / pom)]
+            _run("mvn", [*maven, _BUILD_CLASS_PATH, f"-Dmdep.outputFile={draft}"])
+            draft.replace(cache)
     return cache.read_text()
+
+
+@contextlib.contextmanager
+def locked(name: str) -> Iterator[None]:
+    """Keeps parallel test processes from installing the same thing at once."""
+    path = ROOT / "target/locks" / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def version() -> str:
@@ -65,14 +98,48 @@ def version() -> str:
     return next(jar for jar in jars if jar.startswith("kafka_2")).partition("-")[2]
 
 
-def run_tool(name: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+def java(*more_classes: Path, pom: str = "pom.xml", log_level: str = "ERROR") -> list[str]:
+    """The command for a JVM that starts cheaply, up to the name of the main class."""
+    archive = _cached("classes", pom)
+    return [
+        "java",
+        *SHORT_LIVED_JVM,
+        *_SIMPLE_LOGGER,
+        f"-Dlog4j2.simplelogLevel={log_level}",
+        "-Xmx512m",
+        "-Xlog:disable",  # An archive of another JVM is ignored, with a note on standard output.
+        *([f"-XX:SharedArchiveFile={archive}"] if archive.exists() else []),
+        "-cp",
+        os.pathsep.join([class_path(pom), *map(str, more_classes)]),
+    ]
+
+
+def share_classes(address: str) -> None:
+    """Records the classes that a tool loads, once. That nearly halves the start of later JVMs."""
+    archive = _cached("classes", "pom.xml")
+    program, *options = _tool_command("kafka-topics", "--bootstrap-server", address, "--list")
+    with locked("classes"):
+        if not archive.exists():
+            draft = archive.with_suffix(".draft")
+            record = [program, f"-XX:ArchiveClassesAtExit={draft}", *options]
+            # Not every JVM can, and the tests do not depend on it.
+            if subprocess.run(record, capture_output=True).returncode == 0 and draft.exists():
+                draft.replace(archive)
+
+
+def _tool_command(name: str, *arguments: str | Path) -> list[str]:
+    return [*java(), _TOOLS[name], *map(str, arguments)]
+
+
+def run_tool(
+    name: str, *arguments: str | Path, stdin: str = ""
+) -> subprocess.CompletedProcess[str]:
     """Runs a stock tool, such as `kafka-topics`, which must exit with 0."""
-    java = ["java", *SHORT_LIVED_JVM, "-cp", class_path()]
-    return _run(name, [*java, _TOOLS[name], *map(str, arguments)])
+    return _run(name, _tool_command(name, *arguments), stdin)
 
 
-def _run(name: str, command: list[str]) -> subprocess.CompletedProcess[str]:
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+def _run(name: str, command: list[str], stdin: str = "") -> subprocess.CompletedProcess[str]:
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise RuntimeError(f"{name} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
     return done
@@ -124,6 +191,7 @@ class Kafka:
             "log.dirs": self.data_dir,
             "offsets.topic.num.partitions": 4,
             "offsets.topic.replication.factor": 1,
+            "transaction.state.log.num.partitions": 4,
             "transaction.state.log.replication.factor": 1,
             "transaction.state.log.min.isr": 1,
             **(settings or {}),

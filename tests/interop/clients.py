@@ -1,10 +1,8 @@
 """Five client families behind one interface. Every consumer keeps its default settings."""
 
 import functools
-import os
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import confluent_kafka
@@ -12,34 +10,15 @@ import kafka as kafka_python
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.cimpl import NewTopic
 
-from harness import ROOT, kafka
-
+from . import programs
 from .records import KCAT_FORMAT, Record, read_framed
 
 CODECS = ["none", "gzip", "snappy", "lz4", "zstd"]  # In the order of their ids.
 
-_SOURCES = Path(__file__).parent
-_BUILT = ROOT / "target/interop"
-
-
-@functools.cache
-def java() -> list[str]:
-    source = _SOURCES / "java/Client.java"
-    jars = kafka.class_path()
-    subprocess.run(["javac", "-proc:none", "-cp", jars, "-d", _BUILT, source], check=True)
-    return ["java", *kafka.SHORT_LIVED_JVM, "-cp", f"{_BUILT}{os.pathsep}{jars}", "Client"]
-
-
-@functools.cache
-def franz_go() -> list[str]:
-    program = str(_BUILT / "franz")
-    subprocess.run(
-        ["go", "build", "-buildvcs=false", "-o", program], cwd=_SOURCES / "franz", check=True
-    )
-    return [program]
-
-
-PROGRAMS = {"java": java, "franz-go": franz_go}
+PROGRAMS: dict[str, Callable[[], list[str]]] = {
+    "java": lambda: programs.java("Client"),
+    "franz-go": lambda: programs.go("franz"),
+}
 
 
 def create_topic(address: str, name: str, partitions: int, settings: Mapping[str, object]) -> None:

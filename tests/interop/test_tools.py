@@ -6,19 +6,16 @@ from itertools import islice
 
 import pytest
 
-from harness.kafka import run_tool
+from harness.kafka import share_classes
 from interop.clients import REPLAYS, create_topic, produce
 from interop.records import history, summarise
+from interop.tools import Tools
 
 
 @pytest.fixture
 def tool(server):
-    def run(name, *arguments):
-        done = run_tool(name, "--bootstrap-server", server.address, *arguments)
-        assert done.stderr == ""  # Some tools report a failure here and still exit with 0.
-        return done.stdout
-
-    return run
+    share_classes(server.address)
+    return Tools(server.address).run
 
 
 def test_kafka_topics(tool):

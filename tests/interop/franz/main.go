@@ -2,6 +2,8 @@
 //
 //	franz replay ADDRESS TOPIC [TIMESTAMP]
 //	franz produce ADDRESS TOPIC CODEC
+//
+// The commands of test_groups.py are in group.go.
 package main
 
 import (
@@ -29,7 +31,7 @@ var codecs = map[string]kgo.CompressionCodec{
 }
 
 func main() {
-	err := errors.New("usage: franz replay ADDRESS TOPIC [TIMESTAMP] | produce ADDRESS TOPIC CODEC")
+	err := errors.New("usage: franz replay|produce|write|join ADDRESS TOPIC ...")
 	switch args := os.Args[1:]; {
 	case len(args) == 3 && args[0] == "replay":
 		err = replay(args[1], args[2], kgo.NewOffset().At(0))
@@ -40,6 +42,10 @@ func main() {
 		}
 	case len(args) == 4 && args[0] == "produce":
 		err = produce(args[1], args[2], args[3])
+	case len(args) >= 4 && args[0] == "write":
+		err = writeLines(args[1], args[2], args[4:])
+	case len(args) == 5 && args[0] == "join":
+		err = join(args[1], args[2], args[3], args[4])
 	}
 	if err != nil {
 		log.Fatal(err)
