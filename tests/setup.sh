@@ -31,11 +31,14 @@ need_minio() {
     "$root/infra/s3-server" find >/dev/null
 }
 
-# The release build, unless TIERLOG_TEST_BINARY names another.
+# need_binary debug|release: that build, unless TIERLOG_TEST_BINARY names another. The debug build checks for
+# overflow, and with every target it shares all its dependencies with `cargo test`.
 need_binary() {
     [[ -n ${TIERLOG_TEST_BINARY:-} ]] && return
-    (cd "$root" && cargo build --release --locked --package tierlog)
-    export TIERLOG_TEST_BINARY=${CARGO_TARGET_DIR:-$root/target}/release/tierlog
+    local selection=(--workspace --all-targets)
+    [[ $1 == release ]] && selection=(--release --package tierlog)
+    (cd "$root" && cargo build --locked "${selection[@]}")
+    export TIERLOG_TEST_BINARY=${CARGO_TARGET_DIR:-$root/target}/$1/tierlog
 }
 
 # A program whose package has the same name, such as kcat or strace.

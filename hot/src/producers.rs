@@ -166,7 +166,7 @@ impl Producers {
         })
     }
 
-    pub(crate) fn forget_idle_since(&mut self, cutoff_ms: i64) {
+    pub fn forget_idle_since(&mut self, cutoff_ms: i64) {
         self.by_id.retain(|_, producer| producer.last_append_ms > cutoff_ms || producer.transaction_start.is_some());
     }
 

@@ -1,45 +1,61 @@
 """Measures tierlog beside Apache Kafka and prints Markdown tables. Needs Linux and a quiet machine.
 
 sections:
-  startup      time to ready
-  throughput   produce and hot fetch: MB/s, CPU and memory
-  cold         replay from MinIO, with and without 50 ms added to each request
+  throughput   bulk produce and hot fetch beside their floors; memory
+  small        one record in each request, unsynced and synced
+  latency      from produce to consume, alone and beside background work
+  stock-tools  bulk produce and fetch by Kafka's own perf tools
+  cold         replay and seeks from MinIO
   compaction   key compaction beside Kafka's cleaner
   export       Parquet export beside a consumer that writes with pyarrow
+  startup      time to ready
+  growth       partitions, connections, segments and replays, at ten times the usual
+  cost         bucket requests and their price
+  doc          no measurement: writes every section's latest results into docs/performance.md
 
-The first three are the default and take about five minutes; the last two take five more.
+The default is all of them, which takes about half an hour.
 """
 
 import argparse
 import signal
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from harness import ROOT
 
-from . import cold, compaction, export, startup, throughput
+from . import (
+    cold,
+    compaction,
+    cost,
+    export,
+    growth,
+    latency,
+    report,
+    small,
+    startup,
+    stock_tools,
+    throughput,
+)
 from .plan import Plan
-from .report import setting
+from .results import Results
 
-SECTIONS = {
-    "startup": startup.run,
-    "throughput": throughput.run,
-    "cold": cold.run,
-    "compaction": compaction.run,
-    "export": export.run,
+TABLES: dict[str, dict[str, Callable[[Plan, Results], None]]] = {
+    "comparison": {
+        "throughput": throughput.run,
+        "small": small.run,
+        "latency": latency.run,
+        "stock-tools": stock_tools.run,
+        "cold": cold.run,
+        "compaction": compaction.run,
+        "export": export.run,
+        "startup": startup.run,
+    },
+    "growth": {"growth": growth.run},
+    "cost": {"cost": cost.run},
 }
-DEFAULT_SECTIONS = ["startup", "throughput", "cold"]
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
-    return int(text)
-
-
-def key_counts(text: str) -> list[int]:
-    return [positive(count) for count in text.split(",")]
+SECTIONS = {name: run for sections in TABLES.values() for name, run in sections.items()}
 
 
 def main() -> None:
@@ -47,36 +63,32 @@ def main() -> None:
         "tests/bench", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("sections", nargs="*", metavar="SECTION", help="any of the above, or all")
-    add("--megabytes", type=positive, default=2000, help="for throughput and cold (default 2000)")
-    add(
-        "--keys",
-        type=key_counts,
-        default=[1_000_000, 10_000_000],
-        metavar="N,...",
-        help="for compaction and export (default 1000000,10000000)",
-    )
-    add(
-        "--rounds",
-        type=positive,
-        help="default 5; for compaction and export 3, or 1 above a million keys",
-    )
+    add("sections", nargs="*", metavar="SECTION", help="any of the above")
+    add("--scale", type=float, default=1, help="multiplies every size; such results are not kept")
+    add("--rounds", type=int, help="default 5, or 1 for the longest")
     add("--scratch", type=Path, default=ROOT / "target/benchmarks", help="on the disk to measure")
     options = parser.parse_args()
-    names = list(SECTIONS) if "all" in options.sections else options.sections or DEFAULT_SECTIONS
-    if unknown := [name for name in names if name not in SECTIONS]:
-        parser.error(f"there is no section {unknown[0]!r}: choose from {', '.join(SECTIONS)}, all")
+    known = [*SECTIONS, "doc"]
+    if unknown := [name for name in options.sections if name not in known]:
+        parser.error(f"there is no section {unknown[0]!r}: choose from {', '.join(known)}")
+    if options.scale <= 0 or (options.rounds or 1) < 1:
+        parser.error("--scale and --rounds must be positive")
     if sys.platform != "linux":
         parser.error("the benchmark reads /proc, so it needs Linux")
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Unwinding stops the servers.
     options.scratch.mkdir(parents=True, exist_ok=True)
-    print(setting(options.scratch), flush=True)
-    for name in names:
+    print(report.setting(options.scratch), flush=True)
+    for name in options.sections or known:
+        if name == "doc":
+            report.write_doc(TABLES, options.scratch)
+            continue
+        results = Results()
         with tempfile.TemporaryDirectory(prefix=f"{name}-", dir=options.scratch) as scratch:
-            plan = Plan(Path(scratch).resolve(), options.megabytes, options.keys, options.rounds)
-            for table in SECTIONS[name](plan):
-                print(f"\n{table.markdown()}", flush=True)
+            SECTIONS[name](Plan(Path(scratch).resolve(), options.scale, options.rounds), results)
+        print(f"\n{report.markdown(results)}", flush=True)
+        if options.scale == 1:
+            report.save(name, results)
 
 
 if __name__ == "__main__":

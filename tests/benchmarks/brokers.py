@@ -1,7 +1,8 @@
 """The contenders, and what is asked of all of them alike."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from confluent_kafka import TopicPartition
@@ -21,11 +22,13 @@ from harness.server import Tierlog
 from harness.wait import wait_until
 
 from .load import Topic
+from .plan import Plan
+from .results import DEFAULTS, KAFKA, TIERLOG
 
 Broker = Kafka | Tierlog
 
-KAFKA = "Kafka"
-TIERLOG = "tierlog"
+_LIKE_KAFKA = {"log.flush.policy": "never", "remote.log.storage.system.enable": False}
+_PROMPT_REMOVAL = {"bucket.delete.delay.ms": 0}  # Acts only between rounds.
 
 _KAFKA_SETTINGS = {
     # Lets the kernel size socket buffers. Kafka's fixed 100 KiB throttles bulk transfers.
@@ -46,6 +49,36 @@ def new_minio(directory: Path) -> Minio:
     if minio.kind == "moto":
         raise SystemExit("error: a stand-in for S3 is too slow to measure: put minio on PATH")
     return minio
+
+
+@contextmanager
+def contenders(plan: Plan, more: Mapping[str, object] | None = None) -> Iterator[dict[str, Broker]]:
+    """Kafka, tierlog with Kafka's durability and no tiering, and tierlog as it comes, on MinIO."""
+    with (
+        new_kafka(plan.scratch / "kafka") as kafka,
+        Tierlog(plan.scratch / "like-kafka", settings=_LIKE_KAFKA) as untiered,
+        new_minio(plan.scratch / "minio") as minio,
+        Tierlog(
+            plan.scratch / "defaults", minio.bucket(), {**_PROMPT_REMOVAL, **(more or {})}
+        ) as tiered,
+    ):
+        yield {KAFKA: kafka, TIERLOG: untiered, DEFAULTS: tiered}
+
+
+def flush(broker: Broker, topic: Topic) -> bool:
+    """Brings the topic into the bucket, if the broker has one."""
+    if isinstance(broker, Kafka) or not broker.bucket:
+        return False
+    broker.post(f"/v1/topics/{topic.name}/flush", timeout=3600)
+    return True
+
+
+def offload(server: Tierlog, topic: Topic) -> None:
+    """Leaves the topic in the bucket alone."""
+    alter_topic(topic, {"local.retention.ms": "0"})
+    server.post(f"/v1/topics/{topic.name}/flush", timeout=3600)
+    wait_until(lambda: not any(p["local_bytes"] for p in server.partitions(topic.name)), "eviction")
+    os.sync()
 
 
 def _admin(address: str) -> AdminClient:
@@ -85,4 +118,7 @@ def delete_topic(broker: Broker, topic: Topic) -> None:
     admin.delete_topics([topic.name])[topic.name].result(60)
     data_dir = broker.data_dir if isinstance(broker, Kafka) else broker.data_dirs[0]
     wait_until(lambda: not any(data_dir.glob(f"{topic.name}-*")), f"{topic.name} to go", 120)
+    if isinstance(broker, Tierlog) and (bucket := broker.bucket):
+        prefix = f"topics/{topic.name}-"
+        wait_until(lambda: not bucket.keys(prefix, ".log"), "the bucket to empty", 120, 0.2)
     os.sync()

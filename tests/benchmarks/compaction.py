@@ -1,30 +1,23 @@
-"""One full compaction of a topic that holds every key twice, in random order."""
+"""One full compaction of a topic that holds every key twice, scattered over the log."""
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from harness.kafka import Kafka
 from harness.server import Tierlog
 from harness.wait import wait_until
 
-from .brokers import (
-    KAFKA,
-    TIERLOG,
-    alter_topic,
-    create_topic,
-    new_kafka,
-)
-from .load import SMALL_VALUE_BYTES, Transfer
+from .brokers import alter_topic, create_topic, new_kafka
+from .keyed import PARTITIONS, SPEED, compare
+from .load import Transfer
 from .plan import Plan
-from .report import MB, Table
-from .usage import cpu_seconds, peak_megabytes
+from .results import KAFKA, MB, TIERLOG, Results
+from .usage import CpuMeter, peak_megabytes
 
-PARTITIONS = 4
 VERSIONS = 2
 WARM_UP_KEYS = 500_000
-SPEED = "Log compacted, MB/s"
 
 # Each thread's map holds a whole partition of the 10-million-key topic, so one pass is enough.
 _CLEANER = {
@@ -37,12 +30,12 @@ _CLEANER = {
 
 def _measure(pid: int, written: Transfer, compact: Callable[[], object]) -> dict[str, float]:
     os.sync()
-    began, cpu_before = time.monotonic(), cpu_seconds(pid)
+    began, meter = time.monotonic(), CpuMeter(pid)
     compact()
     return {
         SPEED: written.bytes / MB / (time.monotonic() - began),
-        "Broker CPU-s/GB": written.per_gigabyte(cpu_seconds(pid) - cpu_before),
-        "Peak memory, MB": peak_megabytes(pid),
+        "CPU-s/GB": written.per_gigabyte(meter.seconds()),
+        "peak memory, MB": peak_megabytes(pid),
     }
 
 
@@ -54,13 +47,13 @@ def _cleaned_offsets(kafka: Kafka, topic: str) -> int:
 
 def _kafka_pass(kafka: Kafka, name: str, keys: int) -> dict[str, float]:
     topic = create_topic(kafka, name, PARTITIONS)
-    written = topic.produce(keys, SMALL_VALUE_BYTES, VERSIONS)
+    written = topic.produce_keyed(keys, VERSIONS)
 
     # The cleaner spares the active segment, and only a write rolls it.
     alter_topic(topic, {"segment.ms": "1"})
     end = written.records
     while (cleanable := _active_base_offsets(kafka, name)) != end - PARTITIONS:
-        end += topic.produce(PARTITIONS, SMALL_VALUE_BYTES).records
+        end += topic.produce_keyed(PARTITIONS).records
 
     def compact() -> None:
         alter_topic(topic, {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": "0"})
@@ -86,7 +79,7 @@ def kafka_round(directory: Path, keys: int) -> dict[str, float]:
 def tierlog_round(directory: Path, keys: int) -> dict[str, float]:
     with Tierlog(directory, settings={"log.cleaner.enable": False}) as server:
         topic = create_topic(server, "keyed", PARTITIONS, {"cleanup.policy": "compact"})
-        written = topic.produce(keys, SMALL_VALUE_BYTES, VERSIONS)
+        written = topic.produce_keyed(keys, VERSIONS)
         server.post("/v1/flush", timeout=3600)
         samples = _measure(
             server.pid, written, lambda: server.post("/v1/topics/keyed/compact", 3600)
@@ -95,12 +88,5 @@ def tierlog_round(directory: Path, keys: int) -> dict[str, float]:
         return samples
 
 
-def run(plan: Plan) -> Iterator[Table]:
-    for keys in plan.key_counts:
-        table = Table(f"Compaction of {keys:,} keys, each written twice (folder bucket)")
-        for _ in plan.rounds("compaction", keys):
-            for column, measure in ((KAFKA, kafka_round), (TIERLOG, tierlog_round)):
-                with plan.directory() as directory:
-                    table.add(column, measure(directory, keys))
-        table.remark(f"tierlog runs at {table.ratio(SPEED, TIERLOG, KAFKA):.2f}× Kafka's speed.")
-        yield table
+def run(plan: Plan, results: Results) -> None:
+    compare(plan, results, "Compaction", {KAFKA: kafka_round, TIERLOG: tierlog_round}, 2)

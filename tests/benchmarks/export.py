@@ -5,22 +5,18 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from harness.server import Tierlog
 
-from .brokers import TIERLOG, alter_topic, create_topic, new_kafka
-from .load import SMALL_VALUE_BYTES, Transfer
+from .brokers import alter_topic, create_topic, new_kafka
+from .keyed import PARTITIONS, SPEED, compare
+from .load import Transfer
 from .plan import Plan
-from .report import MB, Table
-from .usage import cpu_seconds, peak_megabytes
-
-PARTITIONS = 4
-SCRIPT = "consumer + pyarrow"
-SPEED = "Log exported, MB/s"
+from .results import KAFKA, MB, TIERLOG, Results
+from .usage import CpuMeter, peak_megabytes
 
 
 def _samples(
@@ -33,15 +29,14 @@ def _samples(
     return {
         SPEED: written.bytes / MB / seconds,
         "CPU-s/GB": written.per_gigabyte(cpu_seconds),
-        "Peak memory, MB": peak_megabytes,
-        "Parquet written, MB": sum(file.stat().st_size for file in files) / MB,
+        "peak memory, MB": peak_megabytes,
     }
 
 
 def script_round(directory: Path, keys: int) -> dict[str, float]:
     with new_kafka(directory / "kafka") as kafka:
         topic = create_topic(kafka, "orders", PARTITIONS)
-        written = topic.produce(keys, SMALL_VALUE_BYTES)
+        written = topic.produce_keyed(keys)
         topic.fetch(keys)  # Warms Kafka up.
         os.sync()
         script = [sys.executable, "-m", "benchmarks.export_script"]
@@ -54,26 +49,16 @@ def script_round(directory: Path, keys: int) -> dict[str, float]:
 def tierlog_round(directory: Path, keys: int) -> dict[str, float]:
     with Tierlog(directory) as server:
         topic = create_topic(server, "orders", PARTITIONS)
-        written = topic.produce(keys, SMALL_VALUE_BYTES)
+        written = topic.produce_keyed(keys)
         server.post("/v1/flush", timeout=3600)
         os.sync()
-        began, cpu_before = time.monotonic(), cpu_seconds(server.pid)
+        began, meter = time.monotonic(), CpuMeter(server.pid)
         alter_topic(topic, {"export.enable": "true"})
         server.post("/v1/topics/orders/export", timeout=3600)
-        seconds, cpu = time.monotonic() - began, cpu_seconds(server.pid) - cpu_before
+        seconds, cpu = time.monotonic() - began, meter.seconds()
         output = directory / "tierlog-bucket/export/orders/data"
         return _samples(written, output, seconds, cpu, peak_megabytes(server.pid))
 
 
-def run(plan: Plan) -> Iterator[Table]:
-    for keys in plan.key_counts:
-        table = Table(f"Parquet export of {keys:,} keys, each written once (folder bucket)")
-        for _ in plan.rounds("export", keys):
-            for column, measure in ((SCRIPT, script_round), (TIERLOG, tierlog_round)):
-                with plan.directory() as directory:
-                    table.add(column, measure(directory, keys))
-        table.remark(
-            f"tierlog runs at {table.ratio(SPEED, TIERLOG, SCRIPT):.2f}× the script's speed."
-        )
-        table.remark("The script's CPU and memory leave out the Kafka broker that it reads from.")
-        yield table
+def run(plan: Plan, results: Results) -> None:
+    compare(plan, results, "Export", {KAFKA: script_round, TIERLOG: tierlog_round}, 5)

@@ -12,17 +12,17 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Plan:
     scratch: Path
-    megabytes: int
-    key_counts: list[int]
+    scale: float
     chosen_rounds: int | None
 
-    def rounds(self, section: str, keys: int | None = None) -> Iterator[int]:
+    def sized(self, amount: int) -> int:
+        return max(1, round(amount * self.scale))
+
+    def rounds(self, what: str, usual: int = 5) -> Iterator[int]:
         """Counts from 1, and shows progress."""
-        usual = 5 if keys is None else 3 if keys <= 1_000_000 else 1
         total = self.chosen_rounds or usual
         for number in range(1, total + 1):
-            size = "" if keys is None else f", {keys:,} keys"
-            print(f"{section}{size}: round {number} of {total}", file=sys.stderr)
+            print(f"{what}: round {number} of {total}", file=sys.stderr)
             yield number
 
     @contextmanager

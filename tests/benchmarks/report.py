@@ -1,65 +1,76 @@
-"""Tables of medians, and the machine that they came from."""
+"""Keeps each section's latest results, and writes them out as Markdown tables and a chart."""
 
+import json
 import os
 import platform
+import re
 import statistics
 import subprocess
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 import psutil
 
-from harness import kafka, server
+from harness import ROOT, kafka, server
 
-MB = 1e6
-GB = 1e9
+from .chart import chart
+from .results import DEFAULTS, FLOOR, KAFKA, TIERLOG, Results, Target, figure
+
+_SAVED = ROOT / "target/benchmarks/results"
+_DOC = ROOT / "docs/performance.md"
+_COLUMN_ORDER = [KAFKA, TIERLOG, DEFAULTS, FLOOR]
 
 
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def save(section: str, results: Results) -> None:
+    _SAVED.mkdir(parents=True, exist_ok=True)
+    (_SAVED / f"{section}.json").write_text(json.dumps(asdict(results)))
+
+
+def _load(sections: Iterable[str]) -> Results:
+    merged = Results()
+    for section in sections:
+        if not (path := _SAVED / f"{section}.json").exists():
+            raise SystemExit(f"error: {section} has not been measured; run tests/bench {section}")
+        saved = json.loads(path.read_text())
+        merged.rows |= saved["rows"]
+        merged.targets += [Target(**target) for target in saved["targets"]]
+    return merged
 
 
 def _cell(samples: list[float]) -> str:
-    if not samples:
-        return ""
-    median = _figure(statistics.median(samples))
-    if len(samples) == 1:
-        return median
-    return f"{median} ({_figure(min(samples))}–{_figure(max(samples))})"
+    if len({figure(sample) for sample in samples}) <= 1:
+        return "".join(map(figure, samples[:1]))
+    return f"{figure(statistics.median(samples))} ({figure(min(samples))}–{figure(max(samples))})"
 
 
-@dataclass
-class Table:
-    """Samples by row and column, both in the order of their first use."""
+def _verdict(target: Target) -> str:
+    return f"{target.goal}: {target.measured}{'' if target.met else ', **missed**'}"
 
-    title: str
-    _rows: dict[str, dict[str, list[float]]] = field(default_factory=dict)
-    _remarks: list[str] = field(default_factory=list)
 
-    def add(self, column: str, samples: Mapping[str, float]) -> None:
-        for row, value in samples.items():
-            self._rows.setdefault(row, {}).setdefault(column, []).append(value)
+def markdown(results: Results) -> str:
+    used = dict.fromkeys(column for cells in results.rows.values() for column in cells)
+    columns = list(dict.fromkeys([*(name for name in _COLUMN_ORDER if name in used), *used]))
+    heads = ["", *columns, *(["Target"] if results.targets else [])]
+    grid = [heads, ["---"] * len(heads)]
+    for row, cells in results.rows.items():
+        verdicts = "; ".join(_verdict(target) for target in results.targets if target.row == row)
+        grid.append(
+            [row, *(_cell(cells.get(name, [])) for name in columns), verdicts][: len(heads)]
+        )
+    return "\n".join(f"| {' | '.join(texts)} |" for texts in grid)
 
-    def ratio(self, row: str, column: str, baseline: str) -> float:
-        cells = self._rows[row]
-        return statistics.median(cells[column]) / statistics.median(cells[baseline])
 
-    def target(self, goal: str, measured: str, met: bool) -> None:
-        self._remarks.append(f"- {'Met' if met else '**Missed**'}: {goal} ({measured}).")
-
-    def remark(self, text: str) -> None:
-        self._remarks.append(f"- {text}")
-
-    def markdown(self) -> str:
-        columns = list(dict.fromkeys(column for cells in self._rows.values() for column in cells))
-        grid = [["", *columns]]
-        for row, cells in self._rows.items():
-            grid.append([row, *(_cell(cells.get(column, [])) for column in columns)])
-        widths = [max(map(len, texts)) for texts in zip(*grid, strict=True)]
-        grid.insert(1, ["-" * width for width in widths])
-        lines = [f"| {' | '.join(map(str.ljust, texts, widths))} |" for texts in grid]
-        return "\n".join([f"### {self.title}", "", *lines, "", *self._remarks]).rstrip()
+def write_doc(tables: Mapping[str, Iterable[str]], scratch: Path) -> None:
+    """Fills each `<!-- name -->` block of the performance doc with the sections of that table."""
+    loaded = {name: _load(sections) for name, sections in tables.items()}
+    blocks = {name: markdown(results) for name, results in loaded.items()}
+    text = _DOC.read_text()
+    for name, block in (blocks | {"setting": setting(scratch)}).items():
+        before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", text)
+        text = f"{before}{block}\n{after}"
+    _DOC.write_text(text)
+    _DOC.with_suffix(".svg").write_text(chart(loaded["comparison"]))
 
 
 def _first_line(*command: str | Path) -> str:
@@ -79,8 +90,7 @@ def setting(scratch: Path) -> str:
     return (
         f"Hardware: {len(os.sched_getaffinity(0))} cores of {next(models, platform.machine())}, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {file_system}, "
-        f"Linux {platform.release()}; load average {os.getloadavg()[0]:.1f} at the start.\n"
+        f"Linux {platform.release()}.\n"
         f"Software: {_first_line(server.binary(), '--version')}; "
-        f"Apache Kafka {kafka.version()} on {_first_line('java', '--version')}.\n"
-        "Cells are medians, with the range in brackets. A MB is 10^6 bytes."
+        f"Apache Kafka {kafka.version()} on {_first_line('java', '--version')}."
     )

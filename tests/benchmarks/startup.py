@@ -1,20 +1,17 @@
 """From starting the process to its first Metadata answer, with no topics."""
 
 import time
-from collections.abc import Iterator
 from contextlib import closing
 
 from harness.kafka import serves_metadata
 from harness.server import Tierlog
 from harness.wait import wait_until
 
-from .brokers import KAFKA, TIERLOG, new_kafka
+from .brokers import new_kafka
 from .plan import Plan
-from .report import Table
-from .usage import peak_megabytes
+from .results import KAFKA, TIERLOG, Results
 
-READY = "Time to ready, ms"
-MEMORY = "Peak memory, MB"
+READY = "Time to ready: ms"
 
 
 def _start(server: Tierlog) -> float:
@@ -24,13 +21,10 @@ def _start(server: Tierlog) -> float:
     return time.monotonic() - began
 
 
-def run(plan: Plan) -> Iterator[Table]:
-    table = Table("First start (Kafka's storage is formatted beforehand; folder bucket)")
+def run(plan: Plan, results: Results) -> None:
     for _ in plan.rounds("startup"):
         with plan.directory() as directory, new_kafka(directory) as kafka:
-            table.add(
-                KAFKA, {READY: kafka.seconds_to_ready * 1000, MEMORY: peak_megabytes(kafka.pid)}
-            )
+            results.add(KAFKA, {READY: kafka.seconds_to_ready * 1000})
         with plan.directory() as directory, closing(Tierlog(directory)) as server:
-            table.add(TIERLOG, {READY: _start(server) * 1000, MEMORY: peak_megabytes(server.pid)})
-    yield table
+            results.add(TIERLOG, {READY: _start(server) * 1000})
+    results.at_most(READY, 0.05)

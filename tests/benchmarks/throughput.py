@@ -2,90 +2,84 @@
 
 import os
 import time
-from collections.abc import Iterator
 
-from harness.server import Tierlog
-from harness.wait import wait_until
-
-from .brokers import (
-    KAFKA,
-    Broker,
-    create_topic,
-    delete_topic,
-    new_kafka,
-    new_minio,
-)
+from . import floors
+from .brokers import Broker, contenders, create_topic, delete_topic, flush
+from .load import BULK_VALUE_BYTES
 from .plan import Plan
-from .report import MB, Table
-from .usage import cpu_seconds, peak_megabytes
+from .results import FLOOR, GB, KAFKA, MB, TIERLOG, Results
+from .usage import CpuMeter, peak_megabytes
 
 PARTITIONS = 8
-LIKE_KAFKA = "tierlog, like for like"
-DEFAULTS = "tierlog, defaults + MinIO"
-PRODUCE = "Produce, MB/s"
-FETCH = "Hot fetch, MB/s"
-MEMORY = "Peak memory, MB"
+PRODUCERS = 4
+MEGABYTES = 1000
+FETCH_PASSES = 2
+PRODUCE = {"none": "Bulk produce", "lz4": "Bulk produce, lz4"}
+FETCH = {1: "Hot fetch, 1 consumer", 8: "Hot fetch, 8 consumers"}
+SPEED, CPU = "{}: MB/s", "{}: CPU-s/GB"
+MEMORY = "Peak memory under bulk load: MB"
 
 
-def _round(broker: Broker, name: str, megabytes: int) -> dict[str, float]:
-    tiered = broker if isinstance(broker, Tierlog) and broker.bucket else None
-    topic = create_topic(broker, name, PARTITIONS)
-
-    cpu_before = cpu_seconds(broker.pid)
-    written = topic.produce_bulk(megabytes)
-    acknowledged = time.monotonic()
-    if tiered:
-        tiered.post(f"/v1/topics/{name}/flush", timeout=3600)
+def _round(broker: Broker, name: str, megabytes: int, codec: str) -> dict[str, float]:
+    topic, meter = create_topic(broker, name, PARTITIONS), CpuMeter(broker.pid)
+    written = topic.produce_bulk(megabytes, compression=codec, connections=PRODUCERS)
+    acknowledged, is_tiered = time.monotonic(), flush(broker, topic)
     seconds_to_bucket = written.seconds + time.monotonic() - acknowledged
-    produce_cpu = cpu_seconds(broker.pid) - cpu_before
-
-    os.sync()  # Write-back must not compete with the fetch.
-    cpu_before = cpu_seconds(broker.pid)
-    read = topic.fetch(written.records)
-    fetch_cpu = cpu_seconds(broker.pid) - cpu_before
-
-    delete_topic(broker, topic)
+    # Compressed records count at the size that the application wrote.
+    size = written.bytes if codec == "none" else written.records * BULK_VALUE_BYTES
     samples = {
-        PRODUCE: written.megabytes_per_second,
-        "Produce, broker CPU-s/GB": written.per_gigabyte(produce_cpu),
-        "Produce, client CPU-s/GB": written.per_gigabyte(written.cpu_seconds),
-        FETCH: read.megabytes_per_second,
-        "Hot fetch, broker CPU-s/GB": read.per_gigabyte(fetch_cpu),
-        "Hot fetch, client CPU-s/GB": read.per_gigabyte(read.cpu_seconds),
+        SPEED.format(PRODUCE[codec]): size / MB / written.seconds,
+        CPU.format(PRODUCE[codec]): meter.seconds() / (size / GB),
     }
-    if tiered and (bucket := tiered.bucket):
-        samples["Produce until all is in the bucket, MB/s"] = written.bytes / MB / seconds_to_bucket
-        wait_until(lambda: not bucket.keys("topics/", ".log"), "the bucket to empty", 120, 0.2)
-        os.sync()
+    if codec == "none":
+        samples["Bulk produce: the client's CPU-s/GB"] = written.per_gigabyte(written.cpu_seconds)
+        if is_tiered:
+            samples["Bulk produce until all is in MinIO: MB/s"] = size / MB / seconds_to_bucket
+        os.sync()  # Write-back must not compete with the fetch.
+        for consumers, row in FETCH.items():
+            meter = CpuMeter(broker.pid)
+            passes = [topic.fetch(written.records, consumers) for _ in range(FETCH_PASSES)]
+            total = sum(read.bytes for read in passes)
+            samples[SPEED.format(row)] = total / MB / sum(read.seconds for read in passes)
+            samples[CPU.format(row)] = meter.seconds() / (total / GB)
+    delete_topic(broker, topic)
     return samples
 
 
-def run(plan: Plan) -> Iterator[Table]:
-    table = Table(f"{plan.megabytes:,} MB of 1 KiB JSON records, {PARTITIONS} partitions")
-    like_kafka = {"log.flush.policy": "never", "remote.log.storage.system.enable": False}
-    prompt_removal = {"bucket.delete.delay.ms": 0}  # Acts only between rounds.
-    with (
-        new_kafka(plan.scratch / "kafka") as kafka,
-        Tierlog(plan.scratch / "like-kafka", settings=like_kafka) as untiered,
-        new_minio(plan.scratch / "minio") as minio,
-        Tierlog(plan.scratch / "defaults", minio.bucket(), prompt_removal) as tiered,
-    ):
-        brokers: dict[str, Broker] = {KAFKA: kafka, LIKE_KAFKA: untiered, DEFAULTS: tiered}
-        # The JVM compiles in stages, and needs more than one round to reach the last.
-        for number, column in enumerate([KAFKA, KAFKA, LIKE_KAFKA]):
-            _round(brokers[column], f"warm{number}", plan.megabytes)
-        for number in plan.rounds("throughput"):
-            for column, broker in brokers.items():
-                table.add(column, _round(broker, f"bulk{number}", plan.megabytes))
-        for column, broker in brokers.items():
-            table.add(column, {MEMORY: peak_megabytes(broker.pid)})
+def _floors(plan: Plan) -> dict[str, float]:
+    with plan.directory() as directory:
+        appended = floors.receive_and_append(directory, plan.sized(MEGABYTES), PRODUCERS)
+        os.sync()
+        costs = {row: floors.sendfile(directory, consumers) for consumers, row in FETCH.items()}
+    os.sync()
+    return {
+        form.format(row): value
+        for row, cost in ({PRODUCE["none"]: appended} | costs).items()
+        for form, value in zip((SPEED, CPU), cost, strict=True)
+    }
 
-    for row, what in ((PRODUCE, "produce"), (FETCH, "hot fetch")):
-        ratio = table.ratio(row, LIKE_KAFKA, KAFKA)
-        table.target(f"{what} at least matches Kafka, like for like", f"{ratio:.2f}×", ratio >= 1)
-    ratio = table.ratio(MEMORY, LIKE_KAFKA, KAFKA)
-    table.target("at most a fifth of Kafka's memory", f"{ratio:.1%}", ratio <= 0.2)
-    table.remark(
-        "Like for like is no fsync and no tiering. With MinIO, produce CPU includes the upload."
-    )
-    yield table
+
+def run(plan: Plan, results: Results) -> None:
+    megabytes = plan.sized(MEGABYTES)
+    with contenders(plan) as brokers:
+        # The JVM compiles in stages, and needs more than one round to reach the last.
+        for number, column in enumerate([KAFKA, KAFKA, KAFKA, TIERLOG]):
+            for codec in PRODUCE:
+                _round(brokers[column], f"warm{number}{codec}", megabytes, codec)
+        for number in plan.rounds("throughput"):
+            for codec in PRODUCE:
+                for column, broker in brokers.items():
+                    results.add(column, _round(broker, f"bulk{number}{codec}", megabytes, codec))
+            results.add(FLOOR, _floors(plan))
+        for column, broker in brokers.items():
+            results.add(column, {MEMORY: peak_megabytes(broker.pid)})
+
+    results.rows = dict(sorted(results.rows.items(), key=lambda row: "lz4" not in row[0]))
+    for row in PRODUCE.values():
+        results.at_least(SPEED.format(row), 1.3)
+        results.at_most(CPU.format(row), 0.6)
+    for row in FETCH.values():
+        results.at_least(SPEED.format(row), 1)
+    for row in (PRODUCE["none"], *FETCH.values()):
+        results.at_most(CPU.format(row), 1.5, FLOOR)
+    results.at_most(MEMORY, 0.1)

@@ -267,7 +267,7 @@ def test_turning_it_on_backfills_and_the_status_follows(proxied, proxy, bucket):
     assert export(server, topic)["lag_records"] == 0
     proxy.forget_requests()
     export(server, topic)
-    assert proxy.requests() == []
+    assert proxy.requests(key="^(topics|export)/") == []
 
     alter(server, topic, {"export.enable": "false"})
     server.restart()

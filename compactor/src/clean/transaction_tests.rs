@@ -184,7 +184,7 @@ async fn a_marker_outlives_its_data_by_the_delete_retention() {
 
     story.write(-1, 1, true);
     assert_eq!(round(&mut story, 0).await, [2]);
-    assert_eq!(round(&mut story, HOUR_MS).await, []);
+    assert_eq!(round(&mut story, HOUR_MS).await, [0i64; 0]);
 }
 
 #[test]

@@ -41,7 +41,7 @@ impl<'a> Files<'a> {
     pub async fn add(&mut self, day: Day, rows: Rows, ends_file: bool) -> Result<(), TierError> {
         self.store_groups(GROUPS_IN_FLIGHT - 1).await?;
         self.written.rows += rows.len() as u64;
-        let group = tokio::task::spawn_blocking(|| RowGroup::encode(rows));
+        let group = tierlog_tier::spawn_blocking(|| RowGroup::encode(rows));
         self.encoding.push_back(Encoding { day, ends_file, group });
         Ok(())
     }

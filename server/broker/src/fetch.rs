@@ -167,6 +167,7 @@ impl Round {
             Ok(Read::OutOfRange) => return Err(ResponseError::OffsetOutOfRange),
             Err(TierError::Closed) => return Err(ResponseError::NotLeaderOrFollower),
             Err(error) => {
+                let error = partition.log.excuse(error);
                 partition.jobs.complain("cannot serve a fetch", &error);
                 return Err(crate::Refusal::from(error).code);
             }

@@ -53,7 +53,7 @@ impl TryFrom<Text> for Stored {
 type Table = BTreeMap<Vec<u8>, (i64, Option<Vec<u8>>)>;
 
 /// Of two records of one key the later-written wins, whenever its transaction ends: compaction decides the same way.
-pub(super) struct Fold {
+pub(crate) struct Fold {
     committed: Table,
     pending: BTreeMap<i64, Table>,
     pub end_offset: i64,

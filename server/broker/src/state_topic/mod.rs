@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 use std::time::Duration;
 
-use fold::Fold;
+pub(crate) use fold::Fold;
 pub use fold::{State, Stored};
 use tierlog_hot::batch::{BatchBuilder, Codec};
 use tierlog_hot::{LogError, format};
@@ -54,7 +54,7 @@ pub(crate) struct Checkpoint {
     /// Where the checkpoint on disk is known to end.
     offset: AtomicI64,
     /// Held while the file is read and brought up to date.
-    turn: tokio::sync::Mutex<()>,
+    pub turn: tokio::sync::Mutex<()>,
     job: Job,
 }
 
@@ -96,7 +96,11 @@ impl Broker {
             builder.set_transactional();
         }
         records.iter().for_each(|(key, value)| builder.push(now_ms, Some(key), value.as_deref(), &[]));
-        self.append_now(topic.partition(shard as i32)?, &topic.config, &builder.accept(), Acks::All)
+        let partition = topic.partition(shard as i32)?;
+        if topic.name == OFFSETS_TOPIC {
+            partition.data_dir.admit_offsets(builder.plain_len(), self.settings.broker().disk_reserve_bytes)?;
+        }
+        self.append_now(partition, &topic.config, &builder.accept(), Acks::All)
     }
 
     /// Moves the checkpoints up to the end of the sealed segments.
@@ -110,7 +114,9 @@ impl Broker {
             self.run_job(run, format!("checkpoint {name}-{}", partition.index), Duration::ZERO, async move {
                 let _turn = partition.checkpoint().turn.lock().await;
                 let state = broker.read_checkpoint(&name, &partition).await?;
-                broker.advance_checkpoint(&name, &partition, state).await.map(drop)
+                let state = broker.advance_checkpoint(&name, &partition, state).await?;
+                // A replica's own groups are never uploaded or compacted, so there the checkpoint replaces the records.
+                if broker.is_replica() { partition.start_at(state.end_offset).await } else { Ok(()) }
             });
         }
     }

@@ -1,3 +1,5 @@
+// An HTTP/1.1 proxy on loopback that holds each request back, and prints its address.
+// Responses pass unparsed (by splice on Linux), so they cost almost no CPU.
 package main
 
 import (
@@ -12,12 +14,10 @@ import (
 	"time"
 )
 
-// delay is an HTTP/1.1 proxy on loopback that holds each request back. Responses pass unparsed
-// (by splice on Linux), so they cost almost no CPU.
-func delay(flags *flag.FlagSet, args []string) {
-	upstream := flags.String("upstream", "", "the store's HOST:PORT")
-	pause := flags.Duration("delay", 0, "added to each request")
-	check(flags.Parse(args))
+func main() {
+	upstream := flag.String("upstream", "", "the store's HOST:PORT")
+	pause := flag.Duration("delay", 0, "added to each request")
+	flag.Parse()
 
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	check(err)
@@ -64,4 +64,10 @@ func forward(store io.Writer, requests *bufio.Reader, pause time.Duration) error
 	}
 	_, err := io.CopyN(store, requests, bodyBytes)
 	return err
+}
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
 }

@@ -1,0 +1,80 @@
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+use tierlog_hot::batch::{self, Batch, BatchError};
+
+use super::lane::{self, Lane};
+use super::{Pace, Tally, Target, measure};
+use crate::cluster::{END, START};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Consumers, which divide the partitions; with more than there are partitions, some read the same
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..))]
+    connections: u16,
+    /// Read at most this many MB/s
+    #[arg(long, value_name = "MB/S", value_parser = value_parser!(u32).range(1..))]
+    rate: Option<u32>,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let mut cluster = args.target.server.kafka().await?;
+    let mut topic = cluster.topic(&args.target.topic).await?;
+    let partitions: Vec<_> = topic.partition_numbers().collect();
+    let starts = cluster.offsets(&mut topic, &partitions, START).await?;
+    let ends = cluster.offsets(&mut topic, &partitions, END).await?;
+    let unread: BTreeMap<_, _> = partitions.into_iter().zip(starts.into_iter().zip(ends)).collect();
+
+    let lanes = lane::open(&cluster, &topic, args.connections.into()).await?;
+    let pace = Pace::new(args.rate, lanes.len());
+    let work = lanes.into_iter().map(|lane| {
+        let own = lane.partitions.iter().filter_map(|partition| unread.get_key_value(partition));
+        let own = own.map(|(&partition, &(start, end))| (partition, start..end)).collect();
+        replay(lane, own, pace, cluster.timeout)
+    });
+    measure(work, args.target.json).await
+}
+
+/// One fetch at a time, as consumers do.
+async fn replay(
+    mut lane: Lane,
+    mut unread: BTreeMap<i32, Range<i64>>,
+    pace: Pace,
+    patience: Duration,
+) -> Result<Tally> {
+    let (mut tally, mut last_progress) = (Tally::default(), Instant::now());
+    loop {
+        unread.retain(|_, offsets| !offsets.is_empty());
+        if unread.is_empty() {
+            return Ok(tally);
+        }
+        ensure!(last_progress.elapsed() < patience, "no record has come for {patience:?}");
+        let bytes_before = tally.bytes;
+        for answer in lane.fetch(unread.iter().map(|(&partition, offsets)| (partition, offsets.start))).await? {
+            let offsets = unread.get_mut(&answer.partition_index).context("the server sent another partition")?;
+            for batch in sound_batches(&answer.records.unwrap_or_default()) {
+                let header = batch?.header;
+                ensure!(header.end_offset() > offsets.start, "the batch at offset {} came twice", header.base_offset);
+                offsets.start = header.end_offset();
+                tally.bytes += header.len as u64;
+                tally.records += if header.is_control() { 0 } else { header.record_count.max(0) as u64 };
+            }
+        }
+        tally.requests += 1;
+        pace.allow(tally.bytes).await;
+        if tally.bytes > bytes_before {
+            last_progress = Instant::now();
+        }
+    }
+}
+
+/// Checks each CRC. A fetch may end in part of a batch.
+pub fn sound_batches(records: &[u8]) -> impl Iterator<Item = Result<Batch<'_>, BatchError>> {
+    let whole = batch::batches(records).filter(|batch| !matches!(batch, Err(BatchError::Truncated)));
+    whole.map(|batch| batch.and_then(|batch| batch.verify().map(|()| batch)))
+}

@@ -1,0 +1,118 @@
+"""What the kernel and MinIO alone allow: the same bytes moved with no broker in between.
+
+Each call moves a mebibyte or more outside the interpreter's lock, so Python adds little.
+"""
+
+import http.client
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from harness import HOST
+from harness.minio import Bucket
+
+from .results import GB, MB
+
+_CALL_BYTES = 1 << 20
+_POOL_CALLS = 8
+_RANGE_BYTES = 8 << 20
+_GET_STREAMS = 8
+
+Work = Callable[[socket.socket, int], None]
+
+
+def _between(server: Work, client: Work, streams: int, total_bytes: int) -> tuple[float, float]:
+    """MB/s, and the server side's CPU-seconds per GB."""
+
+    def timed(connection: socket.socket, number: int) -> float:
+        with connection:
+            began = time.thread_time()
+            server(connection, number)
+            return time.thread_time() - began
+
+    def visit(connection: socket.socket, number: int) -> None:
+        with connection:
+            client(connection, number)
+
+    with socket.create_server((HOST, 0)) as listener, ThreadPoolExecutor(2 * streams) as pool:
+        address = listener.getsockname()
+        pairs = [(socket.create_connection(address), listener.accept()[0]) for _ in range(streams)]
+        began = time.monotonic()
+        served = [pool.submit(timed, pair[1], number) for number, pair in enumerate(pairs)]
+        for visited in [pool.submit(visit, pair[0], n) for n, pair in enumerate(pairs)]:
+            visited.result()
+        cpu_seconds = sum(each.result() for each in served)
+    return total_bytes / MB / (time.monotonic() - began), cpu_seconds / (total_bytes / GB)
+
+
+def _received(connection: socket.socket) -> Iterator[memoryview]:
+    buffer = memoryview(bytearray(_CALL_BYTES))
+    while size := connection.recv_into(buffer, _CALL_BYTES, socket.MSG_WAITALL):
+        yield buffer[:size]
+
+
+def receive_and_append(directory: Path, megabytes: int, streams: int) -> tuple[float, float]:
+    calls = max(1, round(megabytes * MB / _CALL_BYTES / streams))
+    pool = [os.urandom(_CALL_BYTES) for _ in range(_POOL_CALLS)]
+
+    def append(connection: socket.socket, number: int) -> None:
+        with (directory / f"{number}.log").open("ab", buffering=0) as log:
+            for piece in _received(connection):
+                log.write(piece)
+
+    def send(connection: socket.socket, _: int) -> None:
+        for call in range(calls):
+            connection.sendall(pool[call % _POOL_CALLS])
+
+    return _between(append, send, streams, calls * streams * _CALL_BYTES)
+
+
+def sendfile(directory: Path, streams: int) -> tuple[float, float]:
+    """Sends what `receive_and_append` left in `directory`."""
+    logs = sorted(directory.glob("*.log"))
+    pieces = [(log, at) for log in logs for at in range(0, log.stat().st_size, _CALL_BYTES)]
+
+    def send(connection: socket.socket, number: int) -> None:
+        files = {log: os.open(log, os.O_RDONLY) for log in logs}
+        for log, position in pieces[number::streams]:
+            os.sendfile(connection.fileno(), files[log], position, _CALL_BYTES)
+        for file in files.values():
+            os.close(file)
+
+    def drain(connection: socket.socket, _: int) -> None:
+        for _piece in _received(connection):
+            pass
+
+    return _between(send, drain, streams, len(pieces) * _CALL_BYTES)
+
+
+def parallel_get(bucket: Bucket, prefix: str) -> float:
+    """MB/s for every segment under `prefix`, in ranges."""
+    sizes = {key: size for key, size in bucket.sizes(prefix).items() if key.endswith(".log")}
+    ranges = []
+    for key, size in sizes.items():
+        signed = bucket.s3.generate_presigned_url("get_object", {"Bucket": bucket.name, "Key": key})
+        url = urlsplit(signed)
+        ranges += [(f"{url.path}?{url.query}", at) for at in range(0, size, _RANGE_BYTES)]
+
+    def download(number: int) -> int:
+        buffer, total = bytearray(_CALL_BYTES), 0
+        with closing(http.client.HTTPConnection(urlsplit(bucket.direct_endpoint).netloc)) as store:
+            for path, at in ranges[number::_GET_STREAMS]:
+                store.request("GET", path, headers={"Range": f"bytes={at}-{at + _RANGE_BYTES - 1}"})
+                response = store.getresponse()
+                while size := response.readinto(buffer):
+                    total += size
+        return total
+
+    began = time.monotonic()
+    with ThreadPoolExecutor(_GET_STREAMS) as pool:
+        total = sum(pool.map(download, range(_GET_STREAMS)))
+    if total != sum(sizes.values()):
+        raise RuntimeError(f"MinIO sent {total} bytes, not {sum(sizes.values())}")
+    return total / MB / (time.monotonic() - began)

@@ -1,0 +1,127 @@
+"""Each dimension at its usual size and at ten times that, on a fresh server with our defaults."""
+
+import resource
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.minio import Minio
+from harness.server import Tierlog
+
+from .brokers import create_topic, new_minio, offload
+from .cold import seek
+from .plan import Plan
+from .results import TENFOLD, USUAL, Results
+from .usage import CpuMeter, bucket_requests, peak_megabytes
+
+IDLE_SECONDS = 10
+DESCRIPTOR_LIMIT = 1024
+MEMORY = "peak memory, MB"
+
+Samples = dict[str, float]
+
+
+@contextmanager
+def _timed(samples: Samples, row: str) -> Iterator[None]:
+    began = time.monotonic()
+    yield
+    samples[f"{row}, s"] = time.monotonic() - began
+
+
+@contextmanager
+def _soft_descriptor_limit(limit: int) -> Iterator[None]:
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def _partitions(directory: Path, minio: Minio, count: int) -> Samples:
+    samples: Samples = {}
+    with _soft_descriptor_limit(DESCRIPTOR_LIMIT), Tierlog(directory, minio.bucket()) as server:
+        with _timed(samples, "create"):
+            topic = create_topic(server, "wide", count)
+        with _timed(samples, "write and read 16 records each"):
+            topic.fetch(topic.produce(16 * count).records)
+        with _timed(samples, "flush to MinIO"):
+            server.post("/v1/flush", timeout=3600)
+        samples[MEMORY] = peak_megabytes(server.pid)
+        server.stop(timeout=600)
+        with _timed(samples, "restart"):
+            server.start()
+        meter, before = CpuMeter(server.pid), sum(bucket_requests(server).values())
+        time.sleep(IDLE_SECONDS)
+        samples["idle CPU, % of a core"] = 100 * meter.seconds() / IDLE_SECONDS
+        requests = sum(bucket_requests(server).values()) - before
+        return samples | {"idle bucket requests per second": requests / IDLE_SECONDS}
+
+
+def _connections(directory: Path, minio: Minio, count: int) -> Samples:
+    with Tierlog(directory, minio.bucket()) as server:
+        topic = create_topic(server, "busy", 8)
+        written = topic.produce(500 * count, record_bytes=100, batch_bytes=0, connections=count)
+        return {"500 requests each, s": written.seconds, MEMORY: peak_megabytes(server.pid)}
+
+
+def _segments(directory: Path, _: Minio, count: int) -> Samples:
+    samples: Samples = {}
+    with Tierlog(directory, settings={"log.cleaner.enable": False}) as server:
+        topic = create_topic(
+            server, "long", 1, {"segment.bytes": "2000", "local.retention.ms": "0"}
+        )
+        with _timed(samples, "write and upload"):
+            topic.produce(count, batch_bytes=0, connections=1)
+            offload(server, topic)
+        if (stored := server.partition(topic.name)["tiered_segments"]) != count:
+            raise RuntimeError(f"the bucket has {stored} segments, not {count}")
+        samples[MEMORY] = peak_megabytes(server.pid)
+        server.stop()
+        with _timed(samples, "restart"):
+            server.start()
+        samples["GETs for a first seek"] = seek(server, topic, count // 3)[0]
+        with _timed(samples, "replay"):
+            topic.fetch(count)
+    return samples
+
+
+def _replays(directory: Path, minio: Minio, count: int) -> Samples:
+    with Tierlog(directory, minio.bucket()) as server:
+        topic = create_topic(server, "replayed", count)
+        records = topic.produce_bulk(40 * count).records
+        offload(server, topic)
+        server.restart()
+        read = topic.fetch(records, connections=count)
+        return {"40 MB each, s": read.seconds, MEMORY: peak_megabytes(server.pid)}
+
+
+class Dimension(NamedTuple):
+    noun: str
+    usual: int
+    measure: Callable[[Path, Minio, int], Samples]
+
+
+DIMENSIONS = [
+    Dimension("partitions", 500, _partitions),
+    Dimension("connections", 100, _connections),
+    Dimension("segments", 10_000, _segments),
+    Dimension("replays", 5, _replays),
+]
+
+
+def run(plan: Plan, results: Results) -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with _soft_descriptor_limit(min(hard, 1 << 16)), new_minio(plan.scratch / "minio") as minio:
+        for noun, usual, measure in DIMENSIONS:
+            count = plan.sized(usual)
+            for _ in plan.rounds(f"growth in {noun}", usual=1):
+                for column, size in ((USUAL, count), (TENFOLD, 10 * count)):
+                    with plan.directory() as directory:
+                        samples = measure(directory, minio, size)
+                    results.add(column, {f"{count:,} {noun}: {k}": v for k, v in samples.items()})
+    for row in results.rows:
+        if row.endswith((", s", MEMORY)):
+            results.grows_at_most(row, 10)
