@@ -32,10 +32,12 @@ _TOOLS = {
     "kafka-consumer-perf-test": "org.apache.kafka.tools.ConsumerPerformance",
     "kafka-delete-records": "org.apache.kafka.tools.DeleteRecordsCommand",
     "kafka-dump-log": "org.apache.kafka.tools.DumpLogSegments",
+    "kafka-features": "org.apache.kafka.tools.FeatureCommand",
     "kafka-get-offsets": "org.apache.kafka.tools.GetOffsetShell",
     "kafka-groups": "org.apache.kafka.tools.GroupsCommand",
     "kafka-log-dirs": "org.apache.kafka.tools.LogDirsCommand",
     "kafka-producer-perf-test": "org.apache.kafka.tools.ProducerPerformance",
+    "kafka-reassign-partitions": "org.apache.kafka.tools.reassign.ReassignPartitionsCommand",
     "kafka-storage": "kafka.tools.StorageTool",
     "kafka-topics": "org.apache.kafka.tools.TopicCommand",
     "kafka-transactions": "org.apache.kafka.tools.TransactionsCommand",
@@ -117,7 +119,7 @@ def java(*more_classes: Path, pom: str = "pom.xml", log_level: str = "ERROR") ->
 def share_classes(address: str) -> None:
     """Records the classes that a tool loads, once. That nearly halves the start of later JVMs."""
     archive = _cached("classes", "pom.xml")
-    program, *options = _tool_command("kafka-topics", "--bootstrap-server", address, "--list")
+    program, *options = tool_command("kafka-topics", "--bootstrap-server", address, "--list")
     with locked("classes"):
         if not archive.exists():
             draft = archive.with_suffix(".draft")
@@ -127,7 +129,7 @@ def share_classes(address: str) -> None:
                 draft.replace(archive)
 
 
-def _tool_command(name: str, *arguments: str | Path) -> list[str]:
+def tool_command(name: str, *arguments: str | Path) -> list[str]:
     return [*java(), _TOOLS[name], *map(str, arguments)]
 
 
@@ -135,7 +137,7 @@ def run_tool(
     name: str, *arguments: str | Path, stdin: str = ""
 ) -> subprocess.CompletedProcess[str]:
     """Runs a stock tool, such as `kafka-topics`, which must exit with 0."""
-    return _run(name, _tool_command(name, *arguments), stdin)
+    return _run(name, tool_command(name, *arguments), stdin)
 
 
 def _run(name: str, command: list[str], stdin: str = "") -> subprocess.CompletedProcess[str]:

@@ -6,8 +6,11 @@ from itertools import islice
 
 import pytest
 
-from harness.kafka import share_classes
+from harness.events import events
+from harness.kafka import run_tool, share_classes
+from harness.wait import wait_until
 from interop.clients import REPLAYS, create_topic, produce
+from interop.process import PATIENCE
 from interop.records import history, summarise
 from interop.tools import Tools
 
@@ -83,3 +86,34 @@ def test_offsets_sizes_and_deletion_across_the_tiers(server, tool, tmp_path):
     assert "low_watermark: 150" in tool("kafka-delete-records", "--offset-json-file", plan)
     assert offset("earliest") == 150
     assert summarise(REPLAYS["java"](server.address, "orders", 1)) == summarise(records[150:])
+
+
+def test_the_tools_that_describe_a_cluster(target, tools):
+    cluster_id = target.raw.call("Metadata", 12, topics=[])["cluster_id"]
+    identity = run_tool("kafka-cluster", "cluster-id", "--bootstrap-server", target.address)
+    assert identity.stdout.split() == ["Cluster", "ID:", cluster_id]
+    versions = tools.run("kafka-broker-api-versions")
+    assert re.search(r"ConsumerGroupHeartbeat\(68\): 0 to \d \[usable: [1-9]\]", versions)
+    features = tools.run("kafka-features", "describe")
+    assert re.search(r"Feature: transaction.version .* FinalizedVersionLevel: 2\s", features)
+
+
+def test_kafka_reassign_partitions_moves_a_partition_to_another_disk(new_server, tmp_path):
+    server = new_server(data_dirs=2).start()
+    topic = server.raw.create_topic()
+    written = server.raw.append(topic, events(100))
+    server.offload(topic)
+    written += server.raw.append(topic, events(100, seed=1))
+    (other,) = (path for path in server.data_dirs if path != server.partition_dir(topic).parent)
+    plan = tmp_path / "move.json"
+    move = {"topic": topic, "partition": 0, "replicas": [1], "log_dirs": [str(other)]}
+    plan.write_text(json.dumps({"version": 1, "partitions": [move]}))
+
+    def reassign(*action):
+        options = "--reassignment-json-file", plan, *action
+        return Tools(server.address).run("kafka-reassign-partitions", *options)
+
+    assert "Successfully started moving log directory" in reassign("--execute")
+    wait_until(lambda: "completed successfully" in reassign("--verify"), "the move", PATIENCE)
+    assert (other / f"{topic}-0").is_dir()
+    assert server.raw.read(topic) == written
