@@ -84,7 +84,9 @@ impl Partition {
     /// Every transaction that has a record below this offset has a visible marker. Takes the local log's lock.
     pub fn last_stable_offset(&self) -> i64 {
         let high_watermark = self.high_watermark();
-        self.log.hot().stable_offset(high_watermark)
+        let stable_offset = self.log.hot().stable_offset(high_watermark);
+        // DeleteRecords may pass an open transaction.
+        stable_offset.max(self.log.start_offset())
     }
 
     /// Whether the partition is out of service until the next start.

@@ -5,4 +5,4 @@ mod rig;
 mod store;
 
 pub use rig::Rig;
-pub use store::{Fault, FaultyStore, Operation, Request};
+pub use store::{Change, Fault, FaultyStore, Operation, Request};

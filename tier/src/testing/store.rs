@@ -46,6 +46,10 @@ pub enum Fault {
     Pause,
     /// The effect now, and the answer at [`FaultyStore::resume`].
     PauseReply,
+    /// The effect and the answer after this long.
+    Delay(Duration),
+    /// The effect now, and the answer after this long.
+    DelayReply(Duration),
 }
 
 impl Fault {
@@ -62,6 +66,14 @@ pub struct Request {
     pub bytes: u64,
 }
 
+/// What a request did to an object.
+#[derive(Debug)]
+pub enum Change {
+    Put(Bytes),
+    Delete,
+}
+
+type Observer = Arc<dyn Fn(&str, Change) + Send + Sync>;
 type Script = Box<dyn FnMut(&Request) -> Option<Fault> + Send>;
 
 #[derive(Clone, Default)]
@@ -75,6 +87,7 @@ pub struct FaultyStore {
 #[derive(Default)]
 struct Connection {
     script: Option<Script>,
+    observer: Option<Observer>,
     latency: Duration,
     /// How many more requests reach the store.
     requests_left: Option<usize>,
@@ -97,6 +110,11 @@ impl FaultyStore {
     /// Lets `script` choose each request's fault, in place of any earlier choice.
     pub fn script(&self, script: impl FnMut(&Request) -> Option<Fault> + Send + 'static) {
         self.connection.lock().script = Some(Box::new(script));
+    }
+
+    /// Tells `observer` of each of this connection's writes and deletes at the moment when it takes effect.
+    pub fn observe(&self, observer: impl Fn(&str, Change) + Send + Sync + 'static) {
+        self.connection.lock().observer = Some(Arc::new(observer));
     }
 
     /// Gives a share of all requests one of `faults`.
@@ -170,6 +188,11 @@ impl FaultyStore {
         at_once(self.objects.delete(&key.into())).expect("a delete");
     }
 
+    fn reporter<T>(&self, key: &Path, change: Change) -> impl FnOnce(&T) + Send + use<T> {
+        let (observer, key) = (self.connection.lock().observer.clone(), key.clone());
+        move |_| observer.map_or((), |observer| observer(key.as_ref(), change))
+    }
+
     fn admit(&self, request: Request) -> (Option<Fault>, Duration) {
         let connection = &mut *self.connection.lock();
         let fault = match connection.requests_left {
@@ -207,6 +230,12 @@ impl FaultyStore {
                 self.resumed.notified().await;
                 return reply;
             }
+            Some(Fault::Delay(delay)) => return tokio::time::sleep(delay).then(|()| effect).await,
+            Some(Fault::DelayReply(delay)) => {
+                let reply = effect.await;
+                tokio::time::sleep(delay).await;
+                return reply;
+            }
         }
         Err(Error::Generic { store: "faulty", source: "the connection was reset".into() })
     }
@@ -221,8 +250,10 @@ impl ObjectStore for FaultyStore {
     async fn put_opts(&self, key: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
         let request = (Operation::Put, key.clone(), payload.content_length() as u64);
         // A copy, so that a small object does not keep its writer's whole buffer.
-        let payload = Bytes::copy_from_slice(&Bytes::from(payload)).into();
-        self.clone().serve(request, |objects, key| async move { objects.put_opts(&key, payload, options).await }).await
+        let bytes = Bytes::copy_from_slice(&Bytes::from(payload));
+        let report = self.reporter(key, Change::Put(bytes.clone()));
+        let put = |objects: Arc<InMemory>, key| async move { objects.put_opts(&key, bytes.into(), options).await };
+        self.clone().serve(request, |objects, key| put(objects, key).inspect_ok(report)).await
     }
 
     async fn put_multipart_opts(&self, key: &Path, _: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
@@ -239,7 +270,11 @@ impl ObjectStore for FaultyStore {
     fn delete_stream(&self, keys: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
         let store = self.clone();
         let delete = |objects: Arc<InMemory>, key| async move { objects.delete(&key).await.map(|()| key) };
-        keys.and_then(move |key| store.clone().serve((Operation::Delete, key, 0), delete)).boxed()
+        let serve = move |key| {
+            let report = store.reporter(&key, Change::Delete);
+            store.clone().serve((Operation::Delete, key, 0), move |all, key| delete(all, key).inspect_ok(report))
+        };
+        keys.and_then(serve).boxed()
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
@@ -275,8 +310,10 @@ impl MultipartUpload for Upload {
     }
 
     async fn complete(&mut self) -> Result<PutResult> {
-        let (request, whole) = ((Operation::Put, self.key.clone(), 0), self.parts.drain(..).collect());
-        self.store.clone().serve(request, |objects, key| async move { objects.put(&key, whole).await }).await
+        let whole = Bytes::from(std::mem::take(&mut self.parts).concat());
+        let report = self.store.reporter(&self.key, Change::Put(whole.clone()));
+        let put = |objects: Arc<InMemory>, key| async move { objects.put(&key, whole.into()).await.inspect(report) };
+        self.store.clone().serve((Operation::Put, self.key.clone(), 0), put).await
     }
 
     async fn abort(&mut self) -> Result<()> {

@@ -109,7 +109,7 @@ impl Broker {
     }
 
     async fn expire(self: Arc<Self>, topic: Arc<Topic>, partition: Arc<Partition>) -> Result<(), TierError> {
-        let keep_from = topic.hold(&partition).keep_from.min(partition.high_watermark());
+        let keep_from = topic.hold(&partition).keep_from.min(partition.last_stable_offset());
         let retention = Retention { ms: topic.config.retention_ms, bytes: topic.config.retention_bytes, keep_from };
         if let Some(offset) = partition.log.expiry_offset(retention).await? {
             partition.start_at(offset).await?;
