@@ -14,16 +14,17 @@ impl Broker {
     /// Appends the marker and waits until it is durable, whatever the topic's flush policy.
     pub async fn write_marker(self: &Arc<Self>, topic: &Topic, index: i32, marker: Marker) -> Result<(), Refusal> {
         let partition = topic.partition(index)?;
-        let produced = match topic.name.as_str() {
-            OFFSETS_TOPIC => self.append_now(partition, &topic.config, &marker.batch(self.now_ms()), Acks::All)?,
-            _ => self.append_now(partition, &always_synced(&topic.config), &marker.batch(self.now_ms()), Acks::All)?,
-        };
-        produced.durable().await
+        if topic.name == OFFSETS_TOPIC {
+            return self.end_offset_transaction(index as usize, marker).await?.durable().await;
+        }
+        let batch = marker.batch(self.now_ms());
+        self.append_now(partition, &always_synced(&topic.config), &batch, Acks::All)?.durable().await
     }
 
     /// Writes an operator's marker. If it is meant for a transaction that is running, all of that is aborted instead,
     /// since ending it in one partition would tear it.
     pub async fn force_marker(self: &Arc<Self>, name: &str, index: i32, marker: Marker) -> Result<(), Refusal> {
+        self.check_writable()?;
         let topic = self.topic(name)?;
         topic.partition(index)?;
         if name == TRANSACTIONS_TOPIC {

@@ -31,6 +31,8 @@ impl Broker {
         held: Option<Producer>,
     ) -> Result<Producer, Refusal> {
         check_id(id)?;
+        let for_good = |refusal| Refusal { code: ResponseError::TransactionalIdAuthorizationFailed, ..refusal };
+        self.check_writable().map_err(for_good)?;
         let longest_ms = self.settings.broker().transactions.max_timeout_ms;
         if !(1..=longest_ms).contains(&timeout_ms) {
             let message = format!("transaction.timeout.ms is {timeout_ms}, but must be from 1 to {longest_ms}");
@@ -97,6 +99,13 @@ impl Broker {
         self.transactions.check_all_loaded()?;
         let (slots, now_ms) = (self.transactions.all(), self.now_ms());
         Ok(slots.iter().filter_map(|slot| view(&slot.id, slot.machine.lock().state()?, now_ms)).collect())
+    }
+
+    /// How long each transaction that is not complete has been open.
+    pub fn open_transaction_ages_ms(&self) -> Vec<i64> {
+        let (slots, now_ms) = (self.transactions.open(), self.now_ms());
+        let started_ms = slots.iter().filter_map(|slot| Some(slot.machine.lock().state()?.started_ms));
+        started_ms.map(|started_ms| now_ms.saturating_sub(started_ms).max(0)).collect()
     }
 
     /// The transactional id that a producer id belongs to.

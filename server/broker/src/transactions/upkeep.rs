@@ -23,6 +23,10 @@ const PARALLEL_IDS: usize = 256;
 impl Broker {
     /// A shard that cannot be read puts its own transactional ids out of service, and no others.
     pub(crate) async fn start_transactions(self: &Arc<Self>) {
+        if self.is_replica() {
+            // Its partitions are another service's, and it has no transactions of its own.
+            return (0..SHARDS).for_each(|shard| self.transactions.install(shard, Vec::new()));
+        }
         let is_recovered = self.recover_transactions().await.is_ok();
         self.jobs.spawn(&self.jobs.background, self.clone().watch_transactions());
         self.jobs.spawn(&self.jobs.background, self.clone().expire_transactional_ids());

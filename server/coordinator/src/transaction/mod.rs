@@ -15,6 +15,8 @@ mod machine;
 mod record;
 mod rules;
 mod state;
+#[cfg(test)]
+mod tests;
 
 pub use machine::{Effect, Machine};
 pub use record::{MAX_ID_BYTES, decode_key, encode_key, partition_of_id};

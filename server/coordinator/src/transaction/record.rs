@@ -11,8 +11,7 @@ const KEY_VERSION: i16 = 0;
 const VALUE_VERSION: i16 = 1;
 const PREVIOUS_ID_TAG: usize = 0;
 const SUCCESSOR_TAG: usize = 1;
-/// Kafka keeps the previous epoch in memory only, and its readers skip tags that they do not know.
-const PREVIOUS_EPOCH_TAG: usize = 100;
+const PREVIOUS_EPOCH_TAG: usize = 4;
 
 /// The partition of the state topic that Kafka would choose: by Java's hash of the id.
 pub fn partition_of_id(id: &str, partitions: usize) -> usize {

@@ -17,12 +17,23 @@ const FEATURES: [(&str, i16); 2] = [("group.version", 1), ("transaction.version"
 /// Clients heed the features only if this is not negative.
 const FEATURES_EPOCH: i64 = 1;
 const FIRST_VERSION_WITH_FEATURES: i16 = 3;
+const FIRST_VERSION_WITH_SOFTWARE: i16 = 3;
 
 fn api_version(api: &ApiRange) -> ApiVersion {
     ApiVersion::default().with_api_key(api.key as i16).with_min_version(api.min).with_max_version(api.max)
 }
 
-pub async fn api_versions(_: &Context, _: ApiVersionsRequest, version: i16) -> ApiVersionsResponse {
+/// Letters and digits, with dots and dashes between them.
+fn is_software_label(label: &str) -> bool {
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric();
+    label.starts_with(is_plain) && label.ends_with(is_plain) && label.chars().all(|c| is_plain(c) || ".-".contains(c))
+}
+
+pub async fn api_versions(_: &Context, request: ApiVersionsRequest, version: i16) -> ApiVersionsResponse {
+    let software = [&request.client_software_name, &request.client_software_version];
+    if version >= FIRST_VERSION_WITH_SOFTWARE && !software.iter().all(|label| is_software_label(label)) {
+        return ApiVersionsResponse::default().with_error_code(ResponseError::InvalidRequest.code());
+    }
     let mut response = ApiVersionsResponse::default().with_api_keys(SUPPORTED.iter().map(api_version).collect());
     if version >= FIRST_VERSION_WITH_FEATURES {
         response.finalized_features_epoch = FEATURES_EPOCH;
