@@ -286,7 +286,7 @@ impl Change<'_> {
         let broker = self.broker;
         let mut load: HashMap<_, usize> = HashMap::new();
         for partition in broker.topics().iter().flat_map(|topic| topic.online()) {
-            *load.entry(Arc::as_ptr(&partition.data_dir)).or_default() += 1;
+            *load.entry(Arc::as_ptr(&partition.data_dir())).or_default() += 1;
         }
         let leader_epoch = broker.metadata().topics.get(topic).map_or(0, |meta| meta.highest_epoch());
         let sound_dirs = || broker.data_dirs.iter().filter(|dir| dir.failure().is_none());
@@ -316,5 +316,5 @@ impl Change<'_> {
 fn discard(topic: &str, partition: &Partition) {
     partition.log.close();
     partition.wake_fetches();
-    partition.data_dir.remove_partition(&partition.data_dir.partition_path(topic, partition.index));
+    partition.data_dir().remove_partition(&partition.data_dir().partition_path(topic, partition.index));
 }

@@ -68,6 +68,7 @@ pub struct Broker {
     decompressions: Semaphore,
     groups: groups::Groups,
     transactions: transactions::Transactions,
+    relocations: relocation::Relocations,
     jobs: jobs::Jobs,
     ownership: ownership::Ownership,
     replica: Option<replica::Replica>,

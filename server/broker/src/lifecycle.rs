@@ -127,6 +127,7 @@ impl Broker {
             decompressions: Semaphore::new(CONCURRENT_DECOMPRESSIONS),
             groups: Default::default(),
             transactions: Default::default(),
+            relocations: Default::default(),
             ownership: Ownership::new(watch),
             restore_report: OnceLock::new(),
             settings,
@@ -145,6 +146,9 @@ impl Broker {
         let found = found.await?;
         let rebuilt = self.rebuild_partitions(None).await?;
         self.recover_topics(found, &rebuilt).await;
+        if self.metadata().is_restoring {
+            self.download_state().await?;
+        }
         match self.is_replica() {
             true => self.start_replica().await?,
             false => self.start_groups().await,
@@ -186,6 +190,7 @@ impl Broker {
 
     /// Also finishes interrupted creations and deletions. Directories that are nobody's are left alone.
     fn find_partition_dirs(&self) -> Result<Found, LogError> {
+        self.finish_moves()?;
         let (metadata, mut found) = (self.metadata(), Found::new());
         for dir in &self.data_dirs {
             for (topic, index) in dir.list_partitions()? {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tierlog_tier::{TierError, TieredLog, blocking};
 use tierlog_wire::ResponseError;
 use tokio::sync::Notify;
@@ -19,7 +19,7 @@ pub struct Partition {
     pub index: i32,
     pub leader_epoch: i32,
     pub log: Arc<TieredLog>,
-    pub data_dir: Arc<DataDir>,
+    data_dir: RwLock<Arc<DataDir>>,
     pub(crate) jobs: PartitionJobs,
     high_watermark: AtomicI64,
     /// Where the latest transaction marker of this process ends.
@@ -63,7 +63,7 @@ impl Partition {
             index,
             leader_epoch,
             log,
-            data_dir,
+            data_dir: RwLock::new(data_dir),
             jobs: PartitionJobs::default(),
             high_watermark: AtomicI64::new(synced_offset),
             marker_end_offset: AtomicI64::new(0),
@@ -74,6 +74,15 @@ impl Partition {
             has_flush_timer: AtomicBool::new(false),
             housekeeping,
         })
+    }
+
+    /// It changes when the partition is moved.
+    pub fn data_dir(&self) -> Arc<DataDir> {
+        self.data_dir.read().clone()
+    }
+
+    pub(crate) fn set_data_dir(&self, dir: Arc<DataDir>) {
+        *self.data_dir.write() = dir;
     }
 
     /// Consumers see the records below this offset.
@@ -91,7 +100,7 @@ impl Partition {
 
     /// Whether the partition is out of service until the next start.
     pub fn is_offline(&self) -> bool {
-        self.data_dir.failure().is_some() || !matches!(self.log.check_usable(), Ok(()) | Err(TierError::Closed))
+        self.data_dir().failure().is_some() || !matches!(self.log.check_usable(), Ok(()) | Err(TierError::Closed))
     }
 
     /// What keeps this partition from working, or from reaching the bucket.
@@ -194,7 +203,8 @@ impl Partition {
 
     async fn run_flushes(self: Arc<Self>) {
         loop {
-            let _turn = self.data_dir.flush_turns.acquire().await;
+            let dir = self.data_dir();
+            let _turn = dir.flush_turns.acquire().await;
             let partition = self.clone();
             if !blocking(move || partition.flush_while_asked()).await {
                 return;
@@ -212,7 +222,7 @@ impl Partition {
                 checkpoint
             };
             self.flush(checkpoint);
-            if self.data_dir.flush_turns.available_permits() == 0 {
+            if self.data_dir().flush_turns.available_permits() == 0 {
                 return true;
             }
         }
@@ -230,7 +240,7 @@ impl Partition {
             flushed.error = error;
             std::mem::replace(&mut flushed.sealed_offset, sealed_offset) < sealed_offset
         };
-        if has_sealed || (has_failed && self.data_dir.failure().is_some()) {
+        if has_sealed || (has_failed && self.data_dir().failure().is_some()) {
             self.housekeeping.notify_one();
         }
         if has_sealed || has_failed {
@@ -240,7 +250,7 @@ impl Partition {
 
     fn announce_sync(&self) {
         let synced_offset = self.log.hot().synced_offset();
-        self.data_dir.syncs.fetch_add(1, SeqCst);
+        self.data_dir().syncs.fetch_add(1, SeqCst);
         // In this order, a producer that has its acknowledgement can read what it wrote.
         self.raise_high_watermark(synced_offset);
         self.flushed.lock().synced_offset = synced_offset;

@@ -75,7 +75,7 @@ impl Broker {
 
     /// Refuses a client's batch while its directory is short of space.
     fn admit(&self, partition: &Partition, batch: &Accepted) -> Result<(), Refusal> {
-        let dir = &partition.data_dir;
+        let dir = partition.data_dir();
         dir.admit_records(batch.header().len, self.settings.broker().disk_reserve_bytes).inspect_err(|refusal| {
             partition.log.hot().expect(batch, self.now_ms());
             partition.jobs.complain("refusing writes", refusal);

@@ -19,6 +19,7 @@ mod follow;
 pub(crate) mod import;
 mod no_disk;
 mod read;
+mod relocate;
 mod restore;
 mod retention;
 #[cfg(test)]
@@ -33,6 +34,7 @@ pub(crate) use draft::Draft;
 use draft::Drafts;
 use parking_lot::{Mutex, MutexGuard};
 pub use read::{Read, ReadRequest, Records};
+pub use relocate::Mirror;
 pub use restore::{History, Mismatch};
 pub use retention::{LocalRetention, Retention};
 use serde::{Deserialize, Serialize};
@@ -72,7 +74,8 @@ pub struct TieredLog {
     tier: Arc<Tier>,
     folder: Folder,
     epoch: Epoch,
-    dir: PathBuf,
+    /// Changes, when the log moves, under `files`.
+    dir: Mutex<PathBuf>,
     hot: Mutex<Log>,
     start_offset: AtomicI64,
     /// The latest manifest that is known to be committed.
@@ -151,7 +154,7 @@ impl TieredLog {
             sweeps_due_ms: SWEEP_DELAYS_MS.iter().filter(|_| saved.is_unsettled).map(|delay| now_ms + delay).collect(),
         };
         Self {
-            dir: dir.into(),
+            dir: Mutex::new(dir.into()),
             hot: Mutex::new(hot),
             start_offset: AtomicI64::new(saved.start_offset),
             manifest: Mutex::new(saved.manifest.clone()),
@@ -290,7 +293,7 @@ impl TieredLog {
             return Err(TierError::Refused("a read-only replica cannot change a partition".into()));
         }
         let state = SavedState { start_offset, manifest: self.manifest(), is_unsettled };
-        format::store(&*self.tier.disk, &self.dir.join(STATE_FILE), &state)?;
+        format::store(&*self.tier.disk, &self.dir.lock().join(STATE_FILE), &state)?;
         *saved = state;
         Ok(())
     }

@@ -88,7 +88,8 @@ impl TieredLog {
             segment.remove_files()?;
             // A power cut may undo any of the removals, and recovery accepts a gap only where the state file covers it.
             if offset > saved.covered_offset() {
-                self.tier.disk.sync_dir(&self.dir).at(&self.dir)?;
+                let dir = self.dir.lock();
+                self.tier.disk.sync_dir(&dir).at(&dir)?;
             }
         }
         Ok(())

@@ -98,7 +98,7 @@ impl Broker {
         records.iter().for_each(|(key, value)| builder.push(now_ms, Some(key), value.as_deref(), &[]));
         let partition = topic.partition(shard as i32)?;
         if topic.name == OFFSETS_TOPIC {
-            partition.data_dir.admit_offsets(builder.plain_len(), self.settings.broker().disk_reserve_bytes)?;
+            partition.data_dir().admit_offsets(builder.plain_len(), self.settings.broker().disk_reserve_bytes)?;
         }
         self.append_now(partition, &topic.config, &builder.accept(), Acks::All)
     }
@@ -153,7 +153,7 @@ async fn fold(name: &str, partition: &Partition, state: State, end_offset: i64) 
     while fold.end_offset < end_offset {
         let offset = fold.end_offset;
         let damaged = |reason: String| {
-            let dir = partition.data_dir.partition_path(name, partition.index);
+            let dir = partition.data_dir().partition_path(name, partition.index);
             LogError::damaged(dir, format!("after offset {offset}, {reason}"))
         };
         let request = ReadRequest { offset, limit_offset: end_offset, max_bytes: READ_BYTES, at_least_one: true };
@@ -168,5 +168,5 @@ async fn fold(name: &str, partition: &Partition, state: State, end_offset: i64) 
 }
 
 fn checkpoint_path(name: &str, partition: &Partition) -> PathBuf {
-    partition.data_dir.partition_path(name, partition.index).join(CHECKPOINT_FILE)
+    partition.data_dir().partition_path(name, partition.index).join(CHECKPOINT_FILE)
 }

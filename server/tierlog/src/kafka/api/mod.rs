@@ -80,6 +80,7 @@ pub async fn answer(
         ApiKey::AlterConfigs => by!(configs::alter_configs),
         ApiKey::IncrementalAlterConfigs => by!(configs::incremental_alter_configs),
         ApiKey::DescribeLogDirs => by!(log_dirs::describe_log_dirs),
+        ApiKey::AlterReplicaLogDirs => by!(log_dirs::alter_replica_log_dirs),
         ApiKey::DescribeTopicPartitions => by!(topic_partitions::describe_topic_partitions),
         ApiKey::ListPartitionReassignments => by!(monitoring::list_partition_reassignments),
         ApiKey::DescribeAcls => by!(monitoring::describe_acls),
