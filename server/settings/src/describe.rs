@@ -48,7 +48,9 @@ impl Settings {
     /// The overrides that apply to every node, which Kafka reports under the broker name "".
     pub fn describe_cluster_defaults(&self, dynamic: &Dynamic) -> Vec<Described> {
         let layers = Layers::single(Source::Cluster, &dynamic.cluster);
-        describe_broker_names(&layers, dynamic.cluster.keys().map(String::as_str))
+        let mut all = describe_broker_names(&layers, dynamic.cluster.keys().map(String::as_str));
+        all.iter_mut().for_each(|described| described.synonyms.retain(|synonym| synonym.2 == Source::Cluster as i8));
+        all
     }
 
     /// The value of a setting that is worked out at start-up, and so may differ from what was given.

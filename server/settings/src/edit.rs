@@ -51,7 +51,11 @@ impl Settings {
                 };
                 let own = overrides.get(name).and_then(|stored| setting.check(stored).ok());
                 let current = own.or_else(|| layers.text(name)).unwrap_or_default();
-                edit_list(&current, &setting.check(value)?, operation)
+                match setting.check(value) {
+                    // An item that is not valid is not in the list either.
+                    Err(_) if operation == SUBTRACT => edit_list(&current, value, operation),
+                    checked => edit_list(&current, &checked?, operation),
+                }
             }
             (SET | APPEND | SUBTRACT, None) => refuse!("{name} needs a value; to restore its default, delete it"),
             _ => refuse!("operation {operation} on {name} is unknown; use set, delete, append or subtract"),
@@ -63,10 +67,18 @@ impl Settings {
 
 fn alterable(scope: Scope, name: &str) -> Result<&'static Setting, SettingError> {
     let setting = catalogue::require(scope, name)?;
-    if scope == Scope::Broker && !setting.dynamic {
-        refuse!("{name} cannot be changed while the server runs; set it at start-up");
+    if scope == Scope::Broker {
+        check_not_fixed(name)?;
     }
     Ok(setting)
+}
+
+/// Refuses a broker setting that is read only at start-up.
+pub fn check_not_fixed(name: &str) -> Result<(), SettingError> {
+    if catalogue::find(Scope::Broker, name).is_some_and(|setting| !setting.dynamic) {
+        refuse!("{name} cannot be changed while the server runs; set it at start-up");
+    }
+    Ok(())
 }
 
 fn edit_list(current: &str, change: &str, operation: i8) -> String {

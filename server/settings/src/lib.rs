@@ -23,6 +23,7 @@ use std::collections::BTreeMap;
 pub use broker::BrokerConfig;
 pub use coordinators::{GroupConfig, MigrationPolicy, TransactionConfig};
 pub use describe::Described;
+pub use edit::check_not_fixed;
 pub use error::SettingError;
 pub use listeners::Address;
 pub use load::{Sources, load};

@@ -9,6 +9,7 @@
 //! When it is full, sessions that have been idle for [`IDLE`] give way, or else the newcomer goes without one.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -40,6 +41,8 @@ pub struct Wanted {
     pub leader_epoch: i32,
     pub last_fetched_epoch: i32,
     pub max_bytes: i32,
+    /// The name that the topic's id has been found to stand for.
+    pub known_as: Option<Arc<str>>,
     /// The high watermark, last stable offset and log start offset that the client was last told.
     told: Option<[i64; 3]>,
     gave_records: bool,
@@ -54,6 +57,7 @@ impl Wanted {
             leader_epoch: asked.current_leader_epoch,
             last_fetched_epoch: asked.last_fetched_epoch,
             max_bytes: asked.partition_max_bytes,
+            known_as: None,
             told: None,
             gave_records: false,
         }
@@ -72,6 +76,7 @@ impl Wanted {
 pub struct Turn {
     pub session_id: i32,
     pub partitions: Vec<Wanted>,
+    is_incremental: bool,
 }
 
 struct Session {
@@ -111,31 +116,33 @@ impl Sessions {
                 self.0.lock().remove(session_id);
             }
             let partitions = amend(Vec::new(), request);
-            let may_open = session_epoch == OPENING_EPOCH && is_worth_keeping(&partitions);
+            let may_open = session_epoch == OPENING_EPOCH && have_plausible_names(&partitions);
             let opened = may_open.then(|| self.0.lock().open(partitions.len(), by_topic_id)).flatten();
-            return Ok(Turn { session_id: opened.unwrap_or(NO_SESSION), partitions });
+            return Ok(Turn { session_id: opened.unwrap_or(NO_SESSION), partitions, is_incremental: false });
         }
 
         let known = self.0.lock().take(session_id, session_epoch, by_topic_id)?;
         let mut partitions = amend(known, request);
         forget(&mut partitions, request);
         let mut cache = self.0.lock();
-        if is_worth_keeping(&partitions) && cache.resize(session_id, partitions.len()) {
-            return Ok(Turn { session_id, partitions });
+        if !partitions.is_empty() && have_plausible_names(&partitions) && cache.resize(session_id, partitions.len()) {
+            return Ok(Turn { session_id, partitions, is_incremental: true });
         }
         cache.remove(session_id);
         match partitions.is_empty() {
-            true => Ok(Turn { session_id: NO_SESSION, partitions }),
+            true => Ok(Turn { session_id: NO_SESSION, partitions, is_incremental: true }),
             false => Err(ResponseError::FetchSessionIdNotFound),
         }
     }
 
     /// Readies the session for its next fetch.
-    pub fn finish(&self, Turn { session_id, mut partitions }: Turn) {
+    pub fn finish(&self, Turn { session_id, mut partitions, is_incremental }: Turn) {
         if session_id == NO_SESSION {
             return;
         }
-        partitions.sort_by_key(|wanted| wanted.gave_records);
+        if is_incremental {
+            partitions.sort_by_key(|wanted| wanted.gave_records);
+        }
         partitions.shrink_to_fit();
         if let Some(session) = self.0.lock().sessions.get_mut(&session_id) {
             (session.partitions, session.used_at) = (Some(partitions), Instant::now());
@@ -194,8 +201,8 @@ impl Cache {
     }
 }
 
-fn is_worth_keeping(partitions: &[Wanted]) -> bool {
-    !partitions.is_empty() && partitions.iter().all(|wanted| wanted.topic.0.len() <= MAX_NAME_BYTES)
+fn have_plausible_names(partitions: &[Wanted]) -> bool {
+    partitions.iter().all(|wanted| wanted.topic.0.len() <= MAX_NAME_BYTES)
 }
 
 /// Updates the partitions that the request names, and adds the new ones. Of a repeated one, the last mention counts.
@@ -212,7 +219,7 @@ fn amend(mut partitions: Vec<Wanted>, request: &FetchRequest) -> Vec<Wanted> {
             let wanted = Wanted::new(key.clone(), asked);
             let place = *places.entry((key.clone(), asked.partition)).or_insert(partitions.len());
             match partitions.get_mut(place) {
-                Some(known) => *known = Wanted { told: known.told, ..wanted },
+                Some(known) => *known = Wanted { told: known.told, known_as: known.known_as.take(), ..wanted },
                 None => partitions.push(wanted),
             }
         }

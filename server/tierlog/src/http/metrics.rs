@@ -22,6 +22,7 @@ pub async fn render(State(server): App) -> impl IntoResponse {
     data_dirs(&mut page, &server.broker);
     bucket(&mut page, &server.broker);
     groups(&mut page, &server.broker);
+    transactions(&mut page, &server.broker);
     compaction(&mut page, &server.broker);
     export(&mut page, &server.broker);
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.0)
@@ -79,6 +80,13 @@ fn groups(page: &mut Page, broker: &Broker) {
             it.lag,
         );
     }
+}
+
+fn transactions(page: &mut Page, broker: &Broker) {
+    let ages_ms = broker.open_transaction_ages_ms();
+    page.one("open_transactions", "Transactions that have not ended.", ages_ms.len() as u64);
+    let oldest_ms = ages_ms.into_iter().max().unwrap_or(0);
+    page.seconds("oldest_transaction_seconds", "Age of the oldest open transaction; 0 if there is none.", oldest_ms);
 }
 
 fn bucket(page: &mut Page, broker: &Broker) {

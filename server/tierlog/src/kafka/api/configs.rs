@@ -2,7 +2,7 @@ use std::collections::HashSet;
 
 use tierlog_broker::{ConfigEdit, ConfigTarget, Refusal};
 use tierlog_cluster::check_topic_name;
-use tierlog_settings::Described;
+use tierlog_settings::{Described, check_not_fixed};
 use tierlog_wire::ResponseError;
 use tierlog_wire::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
@@ -21,7 +21,10 @@ const BROKER_RESOURCE: i8 = 4;
 fn target(context: &Context, resource_type: i8, name: &str) -> Result<ConfigTarget, Refusal> {
     let node = context.broker.node_id();
     match resource_type {
-        TOPIC_RESOURCE => Ok(ConfigTarget::Topic(name.into())),
+        TOPIC_RESOURCE => match check_topic_name(name) {
+            Ok(()) => Ok(ConfigTarget::Topic(name.into())),
+            Err(reason) => Err(Refusal::new(ResponseError::InvalidTopicException, reason)),
+        },
         BROKER_RESOURCE if name.is_empty() => Ok(ConfigTarget::Cluster),
         BROKER_RESOURCE if name == node.to_string() => Ok(ConfigTarget::Node),
         BROKER_RESOURCE => Err(Refusal::invalid_request(format!("this is broker {node}, not {name:?}"))),
@@ -34,10 +37,7 @@ fn target(context: &Context, resource_type: i8, name: &str) -> Result<ConfigTarg
 fn describe(context: &Context, target: ConfigTarget) -> Result<Vec<Described>, Refusal> {
     let (settings, dynamic) = (&context.broker.settings, context.broker.dynamic());
     Ok(match target {
-        ConfigTarget::Topic(name) => {
-            check_topic_name(&name).map_err(|reason| Refusal::new(ResponseError::InvalidTopicException, reason))?;
-            settings.describe_topic(&dynamic, &context.broker.topic(&name)?.overrides)
-        }
+        ConfigTarget::Topic(name) => settings.describe_topic(&dynamic, &context.broker.topic(&name)?.overrides),
         ConfigTarget::Node => settings.describe_broker(&dynamic),
         ConfigTarget::Cluster => settings.describe_cluster_defaults(&dynamic),
     })
@@ -93,6 +93,10 @@ impl Alteration<'_> {
             return Err(Refusal::invalid_request(format!("{:?} needs a value", edit.name)));
         }
         let target = target(context, self.resource_type, self.name)?;
+        if self.resource_type == BROKER_RESOURCE {
+            let mut changes = self.edits.iter().filter(|edit| edit.operation != ConfigEdit::DELETE);
+            changes.try_for_each(|edit| check_not_fixed(&edit.name)).map_err(Refusal::invalid_request)?;
+        }
         context.broker.configure(target, self.edits, replace, validate_only).await
     }
 }

@@ -1,6 +1,7 @@
+use std::sync::Arc;
 use std::time::Duration;
 
-use tierlog_broker::{Broker, FetchLimits, FetchPart, Fetched, Refusal};
+use tierlog_broker::{Broker, FetchLimits, FetchPart, Fetched, Topic};
 use tierlog_wire::fetch::{self, PartitionReply, TopicReply};
 use tierlog_wire::messages::FetchRequest;
 use tierlog_wire::sessions::{NO_SESSION, Wanted};
@@ -29,7 +30,8 @@ pub async fn fetch(
         max_bytes: size(request.max_bytes),
         committed_only: request.isolation_level == READ_COMMITTED,
     };
-    let answers = context.broker.fetch(&parts(&context.broker, &turn.partitions, by_id), limits, hung_up).await;
+    let parts = parts(&context.broker, &mut turn.partitions, by_id);
+    let answers = context.broker.fetch(&parts, limits, hung_up).await;
 
     let (mut topics, mut records) = (Vec::<TopicReply>::new(), Vec::new());
     for (wanted, answer) in turn.partitions.iter_mut().zip(answers) {
@@ -55,18 +57,18 @@ fn size(bytes: i32) -> usize {
     usize::try_from(bytes).unwrap_or(0)
 }
 
-fn parts(broker: &Broker, wanted: &[Wanted], by_id: bool) -> Vec<FetchPart> {
+fn parts(broker: &Broker, wanted: &mut [Wanted], by_id: bool) -> Vec<FetchPart> {
     let mut parts = Vec::with_capacity(wanted.len());
-    for run in wanted.chunk_by(|one, next| one.topic == next.topic) {
-        let (name, id) = &run[0].topic;
-        let topic = if by_id { broker.topic_by_id(*id) } else { broker.topic(name) };
+    for run in wanted.chunk_by_mut(|one, next| one.topic == next.topic) {
+        let topic = if by_id { topic_by_id(broker, run) } else { broker.topic(&run[0].topic.0).map_err(|it| it.code) };
         parts.extend(run.iter().map(|wanted| {
-            let partition = topic.as_ref().map_err(Refusal::clone).and_then(|topic| {
-                let partition = topic.partition(wanted.index)?;
-                partition.check_leader_epoch(wanted.leader_epoch).map(|()| partition.clone())
+            let partition = topic.as_ref().map_err(|&code| code).and_then(|topic| {
+                let partition = topic.partition(wanted.index).map_err(|it| it.code)?;
+                partition.check_leader_epoch(wanted.leader_epoch.max(-1)).map_err(|it| it.code)?;
+                Ok(partition.clone())
             });
             FetchPart {
-                partition: partition.map_err(|refusal| refusal.code),
+                partition,
                 offset: wanted.offset,
                 last_fetched_epoch: wanted.last_fetched_epoch,
                 max_bytes: size(wanted.max_bytes),
@@ -76,16 +78,34 @@ fn parts(broker: &Broker, wanted: &[Wanted], by_id: bool) -> Vec<FetchPart> {
     parts
 }
 
+/// A session that knew the topic is told whether it is gone or has been replaced.
+fn topic_by_id(broker: &Broker, run: &mut [Wanted]) -> Result<Arc<Topic>, ResponseError> {
+    match (broker.topic_by_id(run[0].topic.1), &mut run[0].known_as) {
+        (Ok(topic), known_as) => {
+            let name = known_as.get_or_insert_with(|| topic.name.as_str().into()).clone();
+            run.iter_mut().for_each(|wanted| wanted.known_as = Some(name.clone()));
+            Ok(topic)
+        }
+        (Err(_), Some(name)) if broker.topic(name).is_ok() => Err(ResponseError::InconsistentTopicId),
+        (Err(_), Some(_)) => Err(ResponseError::UnknownTopicOrPartition),
+        (Err(refusal), None) => Err(refusal.code),
+    }
+}
+
 fn reply(index: i32, answer: &Result<Fetched, ResponseError>, committed_only: bool, version: i16) -> PartitionReply {
     let fetched = answer.as_ref().ok();
     let aborted = fetched.into_iter().flat_map(|fetched| &fetched.aborted);
+    let lists_aborted = match answer {
+        Ok(_) => committed_only,
+        Err(code) => matches!(code, ResponseError::UnknownTopicOrPartition | ResponseError::UnknownTopicId),
+    };
     PartitionReply {
         index,
         error_code: answer.as_ref().err().map_or(0, |&code| code_for(code, version).code()),
         high_watermark: fetched.map_or(-1, |fetched| fetched.high_watermark),
         last_stable_offset: fetched.map_or(-1, |fetched| fetched.last_stable_offset),
         log_start_offset: fetched.map_or(-1, |fetched| fetched.log_start_offset),
-        aborted: committed_only.then(|| aborted.map(|it| (it.producer_id, it.first_offset)).collect()),
+        aborted: lists_aborted.then(|| aborted.map(|it| (it.producer_id, it.first_offset)).collect()),
         diverging_epoch: fetched.and_then(|fetched| fetched.diverging_epoch),
         records_len: fetched.map_or(0, |fetched| fetched.records.len()),
     }

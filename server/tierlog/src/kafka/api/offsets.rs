@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -52,9 +52,15 @@ pub async fn list_offsets(context: &Context, request: ListOffsetsRequest, versio
         search.await.map_err(|_| Refusal::new(ResponseError::RequestTimedOut, "the bucket is too slow"))?
     };
     let mut topics = Vec::new();
+    let mut seen = HashSet::new();
     for topic in &request.topics {
+        let firsts = topic.partitions.iter().filter(|wanted| seen.insert((&topic.name, wanted.partition_index)));
+        let firsts: Vec<_> = firsts.collect();
+        if firsts.is_empty() {
+            continue;
+        }
         let mut rows = Vec::new();
-        for group in topic.partitions.chunks(CONCURRENT_SEARCHES) {
+        for group in firsts.chunks(CONCURRENT_SEARCHES) {
             let mut searches = futures::stream::FuturesOrdered::new();
             for wanted in group {
                 searches.push_back(look_up(&topic.name, wanted));

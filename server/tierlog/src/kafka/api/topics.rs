@@ -8,7 +8,7 @@ use tierlog_wire::messages::create_topics_response::{CreatableTopicConfigs, Crea
 use tierlog_wire::messages::delete_topics_response::DeletableTopicResult;
 use tierlog_wire::messages::{
     BrokerId, CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse,
-    DeleteTopicsRequest, DeleteTopicsResponse,
+    DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
 };
 use uuid::Uuid;
 
@@ -107,7 +107,12 @@ pub async fn delete_topics(context: &Context, request: DeleteTopicsRequest, _: i
     let named = request.topic_names.into_iter().map(|name| (Some(name), Uuid::nil()));
     let wanted = named.chain(request.topics.into_iter().map(|topic| (topic.name, topic.topic_id)));
     let mut rows = Vec::new();
-    for ((name, id), is_repeated) in first_of_each(wanted, Clone::clone) {
+    // A topic that is given both by name and by id is repeated too.
+    let identity = |(name, id): &(Option<TopicName>, Uuid)| match name.as_ref().map(|name| broker.topic(name)) {
+        Some(Ok(topic)) if id.is_nil() => (None, topic.id),
+        _ => (name.clone(), *id),
+    };
+    for ((name, id), is_repeated) in first_of_each(wanted, identity) {
         let outcome = async {
             refuse_repeat(is_repeated)?;
             let topic = match &name {
