@@ -1,33 +1,69 @@
-//! Committed offsets, for consumers that assign their own partitions. Groups have no members here.
+//! Consumer groups: finding the coordinator, membership, offsets and administration.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+mod admin;
+mod commit;
+mod fetch;
+mod members;
 
+use bytes::Bytes;
 use tierlog_broker::Refusal;
-use tierlog_coordinator::group::{Committed, OffsetKey};
-use tierlog_wire::ResponseError;
+use tierlog_coordinator::group::{Client, Denial};
 use tierlog_wire::messages::find_coordinator_response::Coordinator;
-use tierlog_wire::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
-use tierlog_wire::messages::offset_fetch_response::{
-    OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponsePartitions, OffsetFetchResponseTopic,
-    OffsetFetchResponseTopics,
-};
-use tierlog_wire::messages::{
-    FindCoordinatorRequest, FindCoordinatorResponse, OffsetCommitRequest, OffsetCommitResponse, OffsetFetchRequest,
-    OffsetFetchResponse, TopicName,
-};
+use tierlog_wire::messages::{ApiKey, FindCoordinatorRequest, FindCoordinatorResponse};
+use tierlog_wire::{Header, ResponseError, decode_request, encode_response};
 
-use super::{Context, error_code, error_message, first_of_each, text};
+use super::{Context, Output, error_code, error_message, text};
 
 const GROUP_KEY: i8 = 0;
+const TRANSACTION_KEY: i8 = 1;
 
-pub async fn find_coordinator(
+/// Answers one of this module's APIs. `hung_up` completes when the client has left.
+pub async fn answer(
     context: &Context,
-    request: FindCoordinatorRequest,
-    version: i16,
-) -> FindCoordinatorResponse {
+    header: &Header,
+    mut body: Bytes,
+    hung_up: impl Future<Output = ()>,
+    output: &mut Output,
+) -> anyhow::Result<()> {
+    macro_rules! by {
+        ($handler:path) => {
+            reply!($handler, context, header, body, output)
+        };
+        // For the handlers that record who asked, or wait for other members.
+        ($handler:path, $($more:expr),+) => {{
+            let response = $handler(context, decode_request(&mut body, header.version)?, $($more),+).await;
+            encode_response(&mut output.bytes, header, &response)?
+        }};
+    }
+    // Kafka shows hosts as Java prints an address, and tools expect the slash.
+    let host = || format!("/{}", context.peer);
+    let (id, version) = (header.client_id.as_deref().unwrap_or_default(), header.version);
+    match header.api_key {
+        ApiKey::FindCoordinator => by!(find_coordinator),
+        ApiKey::JoinGroup => by!(members::join_group, Client { id, host: &host(), version }, hung_up),
+        ApiKey::SyncGroup => by!(members::sync_group, version, hung_up),
+        ApiKey::Heartbeat => by!(members::heartbeat),
+        ApiKey::LeaveGroup => by!(members::leave_group),
+        ApiKey::ConsumerGroupHeartbeat => by!(members::consumer_group_heartbeat, Client { id, host: &host(), version }),
+        ApiKey::OffsetCommit => by!(commit::offset_commit),
+        ApiKey::TxnOffsetCommit => by!(commit::txn_offset_commit),
+        ApiKey::OffsetDelete => by!(commit::offset_delete),
+        ApiKey::OffsetFetch => by!(fetch::offset_fetch),
+        ApiKey::ListGroups => by!(admin::list_groups),
+        ApiKey::DescribeGroups => by!(admin::describe_groups),
+        ApiKey::ConsumerGroupDescribe => by!(admin::consumer_group_describe),
+        ApiKey::DeleteGroups => by!(admin::delete_groups),
+        other => anyhow::bail!("{other:?} is not supported"),
+    }
+    Ok(())
+}
+
+async fn find_coordinator(context: &Context, request: FindCoordinatorRequest, version: i16) -> FindCoordinatorResponse {
     let found = match request.key_type {
-        GROUP_KEY => Ok((context.broker.node_id(), &*context.advertised.host, context.advertised.port.into())),
-        _ => Err(Refusal::invalid_request("this server supports neither transactions nor share groups")),
+        GROUP_KEY | TRANSACTION_KEY => {
+            Ok((context.broker.node_id(), &*context.advertised.host, context.advertised.port.into()))
+        }
+        _ => Err(Refusal::invalid_request("this server coordinates only consumer groups and transactions")),
     };
     let (code, message) = (error_code(&found), error_message(&found));
     let (node, host, port) = found.map_or((-1, text(""), -1), |(node, host, port)| (node, text(host), port));
@@ -45,131 +81,16 @@ pub async fn find_coordinator(
     response.with_coordinators(request.coordinator_keys.into_iter().map(|key| row.clone().with_key(key)).collect())
 }
 
-/// Trouble with storage is, to a client, a coordinator that it should look for again.
-fn as_coordinator_error(refusal: Refusal) -> Refusal {
-    match refusal.code {
-        ResponseError::InvalidGroupId | ResponseError::InvalidCommitOffsetSize => refusal,
-        _ => Refusal { code: ResponseError::CoordinatorNotAvailable, ..refusal },
-    }
+/// One code, whether the coordinator refused or could not be asked.
+fn flatten<T>(outcome: Result<Result<T, ResponseError>, Refusal>) -> Result<T, ResponseError> {
+    outcome.map_err(|refusal| refusal.code)?
 }
 
-pub async fn offset_commit(context: &Context, request: OffsetCommitRequest, version: i16) -> OffsetCommitResponse {
-    let (broker, group) = (&context.broker, request.group_id.as_str());
-    let max_metadata = broker.settings.broker().offset_metadata_max_bytes.min(OffsetKey::MAX_TEXT_BYTES);
-    let (mut offsets, mut topics) = (Vec::new(), Vec::new());
-    for wanted in &request.topics {
-        let count = broker.topic(&wanted.name).map_or(0, |topic| topic.partitions.len() as i32);
-        let rows = wanted.partitions.iter().map(|partition| {
-            let row = OffsetCommitResponsePartition::default().with_partition_index(partition.partition_index);
-            let metadata = partition.committed_metadata.as_deref().unwrap_or_default();
-            if !(0..count).contains(&partition.partition_index) {
-                return row.with_error_code(ResponseError::UnknownTopicOrPartition.code());
-            }
-            if metadata.len() > max_metadata {
-                return row.with_error_code(ResponseError::OffsetMetadataTooLarge.code());
-            }
-            let committed = Committed {
-                offset: partition.committed_offset,
-                leader_epoch: partition.committed_leader_epoch,
-                metadata: metadata.into(),
-                at_ms: broker.tier.clock.now_ms(),
-            };
-            offsets.push((wanted.name.to_string(), partition.partition_index, committed));
-            row
-        });
-        topics
-            .push(OffsetCommitResponseTopic::default().with_name(wanted.name.clone()).with_partitions(rows.collect()));
-    }
-
-    let outcome = if request.generation_id_or_member_epoch >= 0 {
-        let code = match broker.committed_offsets(group).await.is_ok_and(|offsets| offsets.is_empty()) {
-            false => ResponseError::UnknownMemberId,
-            true if version >= 9 => ResponseError::GroupIdNotFound,
-            true => ResponseError::IllegalGeneration,
-        };
-        Err(Refusal::new(code, "the group has no members"))
-    } else {
-        broker.commit_offsets(group, offsets).await.map_err(as_coordinator_error)
-    };
-    for row in topics.iter_mut().flat_map(|topic| &mut topic.partitions).filter(|row| row.error_code == 0) {
-        row.error_code = error_code(&outcome);
-    }
-    OffsetCommitResponse::default().with_topics(topics)
+/// As [`flatten`], for the responses that can say why.
+fn explain<T>(outcome: Result<Result<T, Denial>, Refusal>) -> Result<T, Refusal> {
+    outcome?.map_err(|denial| Refusal::new(denial.code, denial.reason))
 }
 
-type Rows = Vec<(TopicName, Vec<(i32, Committed)>)>;
-
-/// The wanted partitions, or all that the group has committed, and the error code for them all.
-async fn look_up(context: &Context, group: &str, wanted: Option<Vec<(TopicName, Vec<i32>)>>) -> (Rows, i16) {
-    let outcome = context.broker.committed_offsets(group).await.map_err(as_coordinator_error);
-    let code = error_code(&outcome);
-    let mut known: HashMap<TopicName, BTreeMap<i32, Committed>> = HashMap::new();
-    for (key, committed) in outcome.unwrap_or_default() {
-        known.entry(text(key.topic).into()).or_default().insert(key.partition, committed);
-    }
-    let mut indexes: BTreeMap<TopicName, BTreeSet<i32>> = BTreeMap::new();
-    match wanted {
-        Some(wanted) => wanted.into_iter().for_each(|(topic, more)| indexes.entry(topic).or_default().extend(more)),
-        None => indexes.extend(known.iter().map(|(topic, offsets)| (topic.clone(), offsets.keys().copied().collect()))),
-    }
-    let nothing = || Committed { offset: -1, leader_epoch: -1, metadata: String::new(), at_ms: 0 };
-    let rows = indexes.into_iter().map(|(topic, indexes)| {
-        let mut offsets = known.remove(&topic).unwrap_or_default();
-        (topic, indexes.into_iter().map(|index| (index, offsets.remove(&index).unwrap_or_else(nothing))).collect())
-    });
-    (rows.collect(), code)
-}
-
-/// Versions below 8 and from 8 on have rows of the same shape, in different types.
-macro_rules! topic_rows {
-    ($rows:expr, $code:expr, $topic:ident, $partition:ident) => {
-        Vec::from_iter($rows.into_iter().map(|(name, offsets)| {
-            let partitions = offsets.into_iter().map(|(index, committed)| {
-                $partition::default()
-                    .with_partition_index(index)
-                    .with_committed_offset(committed.offset)
-                    .with_committed_leader_epoch(committed.leader_epoch)
-                    .with_metadata(Some(text(committed.metadata)))
-                    .with_error_code($code)
-            });
-            $topic::default().with_name(name).with_partitions(partitions.collect())
-        }))
-    };
-}
-
-pub async fn offset_fetch(context: &Context, request: OffsetFetchRequest, version: i16) -> OffsetFetchResponse {
-    if version < 8 {
-        let wanted = request.topics.map(|topics| topics.into_iter().map(|t| (t.name, t.partition_indexes)).collect());
-        let (rows, code) = look_up(context, &request.group_id, wanted).await;
-        let topics = topic_rows!(rows, code, OffsetFetchResponseTopic, OffsetFetchResponsePartition);
-        return OffsetFetchResponse::default().with_error_code(code).with_topics(topics);
-    }
-    let mut groups = Vec::new();
-    for (group, _) in first_of_each(request.groups, |group| group.group_id.clone()) {
-        let wanted = group.topics.map(|topics| topics.into_iter().map(|t| (t.name, t.partition_indexes)).collect());
-        let (rows, code) = look_up(context, &group.group_id, wanted).await;
-        let topics = topic_rows!(rows, code, OffsetFetchResponseTopics, OffsetFetchResponsePartitions);
-        groups.push(
-            OffsetFetchResponseGroup::default().with_group_id(group.group_id).with_error_code(code).with_topics(topics),
-        );
-    }
-    OffsetFetchResponse::default().with_groups(groups)
-}
-
-/// Answers one of this module's APIs. `_hung_up` completes when the client has left.
-pub async fn answer(
-    context: &Context,
-    header: &tierlog_wire::Header,
-    mut body: bytes::Bytes,
-    _hung_up: impl Future<Output = ()>,
-    output: &mut super::Output,
-) -> anyhow::Result<()> {
-    use tierlog_wire::messages::ApiKey;
-    match header.api_key {
-        ApiKey::FindCoordinator => reply!(find_coordinator, context, header, body, output),
-        ApiKey::OffsetCommit => reply!(offset_commit, context, header, body, output),
-        ApiKey::OffsetFetch => reply!(offset_fetch, context, header, body, output),
-        other => anyhow::bail!("{other:?} is not supported"),
-    }
-    Ok(())
+fn code_of<T>(outcome: &Result<T, ResponseError>) -> i16 {
+    outcome.as_ref().err().map_or(0, |error| error.code())
 }

@@ -1,0 +1,147 @@
+//! Committed offsets, where they meet transactions, topics and the logs.
+
+use std::sync::Arc;
+
+use tierlog_coordinator::group::{Commit, Committed, Committer, OffsetKey};
+use tierlog_hot::batch::Marker;
+use tierlog_wire::ResponseError;
+
+use super::shard::{not_loaded, unavailable};
+use crate::state_topic::SHARDS;
+use crate::{Acks, Broker, OFFSETS_TOPIC, Produced, Refusal};
+
+/// How far a group is behind in one partition.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct GroupLag {
+    pub group: String,
+    pub topic: String,
+    pub partition: i32,
+    pub committed_offset: i64,
+    pub lag: i64,
+}
+
+type Outcomes = Vec<Result<(), ResponseError>>;
+
+impl Broker {
+    /// The outcome for each offset.
+    pub async fn commit(self: &Arc<Self>, commit: Commit<'_>) -> Result<Outcomes, Refusal> {
+        self.commit_holding(commit, ()).await
+    }
+
+    /// As [`commit`](Self::commit), within the open transaction that `commit.transaction` names.
+    pub async fn commit_in_transaction(
+        self: &Arc<Self>,
+        transactional_id: &str,
+        adds_implicitly: bool,
+        commit: Commit<'_>,
+    ) -> Result<Outcomes, Refusal> {
+        let (producer_id, epoch) =
+            commit.transaction.ok_or_else(|| Refusal::invalid_request("there is no producer"))?;
+        self.ensure_offsets_topic().await?;
+        let shard = self.offsets_shard(commit.group) as i32;
+        let guard = self
+            .admit_transactional_write(transactional_id, producer_id, epoch, OFFSETS_TOPIC, shard, adds_implicitly)
+            .await?;
+        self.commit_holding(commit, guard).await
+    }
+
+    /// `guard` is let go once the records are in the log.
+    async fn commit_holding(self: &Arc<Self>, commit: Commit<'_>, guard: impl Sized) -> Result<Outcomes, Refusal> {
+        let (topic, shard) = (self.ensure_offsets_topic().await?, self.offsets_shard(commit.group));
+        // What is sure to fail is refused here, as a failed append would cost every group of the shard a reload.
+        let partition = topic.partition(shard as i32).map_err(unavailable)?;
+        partition.data_dir().admit_offsets(0, self.settings.broker().disk_reserve_bytes).map_err(unavailable)?;
+        if let Some((producer_id, epoch)) = commit.transaction
+            && partition.log.hot().producers().get(producer_id).is_some_and(|known| epoch < known.epoch)
+        {
+            return Err(Refusal::new(ResponseError::InvalidProducerEpoch, "a later epoch has fenced the producer"));
+        }
+        let (outcomes, latest) =
+            self.step_groups(shard, commit.transaction, |live, step| live.coordinator.commit(step, commit))?;
+        drop(guard);
+        self.settle_groups(shard, latest).await.map(|()| outcomes)
+    }
+
+    /// Commits for a group that has no members, and fails if any offset is refused. Each has its topic and partition.
+    pub async fn commit_offsets(
+        self: &Arc<Self>,
+        group: &str,
+        offsets: Vec<(String, i32, Committed)>,
+    ) -> Result<(), Refusal> {
+        let by = Committer::NOBODY;
+        let commit = Commit { group, by, knows_epochs: true, transaction: None, retention_ms: None, offsets };
+        let outcome: Result<(), _> = self.commit(commit).await?.into_iter().collect();
+        outcome.map_err(|code| Refusal::new(code, format!("cannot commit offsets for the group {group:.255?}: {code}")))
+    }
+
+    /// Ordered by topic and partition.
+    pub async fn committed_offsets(&self, group: &str) -> Result<Vec<(OffsetKey, Committed)>, Refusal> {
+        self.with_group(group, |coordinator, _| {
+            coordinator.committed_of(group).map(|(key, committed)| (key.clone(), committed.clone())).collect()
+        })
+        .await
+    }
+
+    /// Appends a transaction's marker to the offsets topic, and applies it.
+    pub async fn end_offset_transaction(
+        self: &Arc<Self>,
+        shard: usize,
+        marker: Marker,
+    ) -> Result<Arc<Produced>, Refusal> {
+        let topic = self.ensure_offsets_topic().await?;
+        let partition = topic.partition(shard as i32)?;
+        let mut guard = self.groups.shards[shard].live.lock();
+        let live = guard.as_mut().ok_or_else(|| not_loaded(shard))?;
+        match self.append_now(partition, &topic.config, &marker.batch(self.now_ms()), Acks::All) {
+            Ok(produced) => {
+                live.coordinator.end_transaction(marker.producer_id, marker.commit);
+                Ok(live.latest.insert(produced.into()).clone())
+            }
+            Err(refusal) => {
+                if refusal.code == ResponseError::KafkaStorageError {
+                    self.groups.shards[shard].drop_state(&mut guard, shard, &refusal);
+                }
+                Err(refusal)
+            }
+        }
+    }
+
+    /// Removes what groups have committed for topics that have been deleted. It cannot fail: a shard that is not
+    /// loaded does the same when it is.
+    pub(crate) async fn forget_topic_offsets(&self, _name: &str) -> Result<(), Refusal> {
+        for shard in 0..SHARDS {
+            self.with_groups_of(shard, |_, _| ()).await.ok();
+        }
+        Ok(())
+    }
+
+    /// After a restore, moves the offsets that lie beyond a partition's end back to it.
+    pub async fn clamp_group_offsets(&self) -> Result<(), Refusal> {
+        for shard in 0..SHARDS {
+            self.with_groups_of(shard, |coordinator, step| coordinator.clamp(step, |name, at| self.end_of(name, at)))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// For every committed offset of the shards that are loaded.
+    pub fn group_lags(&self) -> Vec<GroupLag> {
+        let mut offsets = Vec::new();
+        for shard in &self.groups.shards {
+            if let Some(live) = &*shard.live.lock() {
+                offsets.extend(live.coordinator.committed().map(|(key, committed)| (key.clone(), committed.offset)));
+            }
+        }
+        offsets.sort();
+        // Some clients commit -1 for "nothing".
+        let lags = offsets.into_iter().filter(|(_, offset)| *offset >= 0).filter_map(|(key, committed_offset)| {
+            let lag = (self.end_of(&key.topic, key.partition)? - committed_offset).max(0);
+            Some(GroupLag { group: key.group, topic: key.topic, partition: key.partition, committed_offset, lag })
+        });
+        lags.collect()
+    }
+
+    fn end_of(&self, topic: &str, index: i32) -> Option<i64> {
+        Some(self.topic(topic).ok()?.partition(index).ok()?.high_watermark())
+    }
+}

@@ -1,0 +1,84 @@
+//! Listing, describing and deleting groups.
+
+use tierlog_wire::ResponseError;
+use tierlog_wire::messages::delete_groups_response::DeletableGroupResult;
+use tierlog_wire::messages::describe_groups_response::DescribedGroup;
+use tierlog_wire::messages::{
+    ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, DeleteGroupsRequest, DeleteGroupsResponse,
+    DescribeGroupsRequest, DescribeGroupsResponse, ListGroupsRequest, ListGroupsResponse,
+};
+use tierlog_wire::protocol::StrBytes;
+
+use super::super::first_of_each;
+use super::{Context, code_of, error_code, error_message, explain, flatten, text};
+
+/// Read, delete, describe, describe configs and alter configs: all that applies to a group.
+const ALL_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
+
+pub async fn list_groups(context: &Context, request: ListGroupsRequest, _version: i16) -> ListGroupsResponse {
+    let listed = context.broker.list_groups().await;
+    let response = ListGroupsResponse::default().with_error_code(error_code(&listed));
+    let (states, types) = (filter(&request.states_filter), filter(&request.types_filter));
+    let mut groups = listed.unwrap_or_default();
+    groups.retain(|group| states(&group.group_state) && types(&group.group_type));
+    response.with_groups(groups)
+}
+
+/// An empty filter lets everything through.
+fn filter(names: &[StrBytes]) -> impl Fn(&str) -> bool {
+    let names = std::collections::BTreeSet::from_iter(names.iter().map(|name| name.trim().to_lowercase()));
+    move |name| names.is_empty() || names.contains(&name.to_lowercase())
+}
+
+pub async fn describe_groups(
+    context: &Context,
+    request: DescribeGroupsRequest,
+    version: i16,
+) -> DescribeGroupsResponse {
+    let mut rows = Vec::new();
+    for (id, _) in first_of_each(request.groups, Clone::clone) {
+        let outcome = explain(context.broker.with_group(&id, |groups, _| groups.describe_classic(&id)).await);
+        let refused = DescribedGroup::default().with_error_code(error_code(&outcome));
+        let refused = refused.with_error_message(error_message(&outcome));
+        let mut row = match outcome.map_err(|refusal| refusal.code) {
+            Ok(row) => row,
+            Err(ResponseError::GroupIdNotFound) if version < 6 => {
+                DescribedGroup::default().with_group_state(text("Dead"))
+            }
+            Err(ResponseError::GroupIdNotFound) => refused.with_group_state(text("Dead")),
+            Err(_) => refused,
+        };
+        if request.include_authorized_operations && row.error_code == 0 {
+            row.authorized_operations = ALL_OPERATIONS;
+        }
+        rows.push(row.with_group_id(id));
+    }
+    DescribeGroupsResponse::default().with_groups(rows)
+}
+
+pub async fn consumer_group_describe(
+    context: &Context,
+    request: ConsumerGroupDescribeRequest,
+    _version: i16,
+) -> ConsumerGroupDescribeResponse {
+    let mut rows = Vec::new();
+    for (id, _) in first_of_each(request.group_ids, Clone::clone) {
+        let outcome = explain(context.broker.with_group(&id, |groups, _| groups.describe_consumer(&id)).await);
+        let (code, message) = (error_code(&outcome), error_message(&outcome));
+        let mut row = outcome.unwrap_or_default().with_group_id(id).with_error_code(code).with_error_message(message);
+        if request.include_authorized_operations && code == 0 {
+            row.authorized_operations = ALL_OPERATIONS;
+        }
+        rows.push(row);
+    }
+    ConsumerGroupDescribeResponse::default().with_groups(rows)
+}
+
+pub async fn delete_groups(context: &Context, request: DeleteGroupsRequest, _version: i16) -> DeleteGroupsResponse {
+    let mut rows = Vec::new();
+    for (id, _) in first_of_each(request.groups_names, Clone::clone) {
+        let outcome = flatten(context.broker.with_group(&id, |groups, step| groups.delete(step, &id)).await);
+        rows.push(DeletableGroupResult::default().with_group_id(id).with_error_code(code_of(&outcome)));
+    }
+    DeleteGroupsResponse::default().with_results(rows)
+}
