@@ -8,14 +8,15 @@ mod export;
 mod flush;
 mod group;
 mod http;
-mod output;
+pub mod inspect;
+pub mod output;
 mod produce;
-mod progress;
+pub mod progress;
 mod retry;
 mod server;
 mod snapshot;
 mod status;
-mod table;
+pub mod table;
 mod time;
 mod topic;
 
@@ -40,6 +41,10 @@ pub enum Command {
     /// Run or inspect Parquet exports, or write a topic as a table
     #[command(subcommand)]
     Export(export::Command),
+    /// Check a bucket, without a server, and name what is damaged, missing or orphaned
+    Verify(inspect::VerifyArgs),
+    /// Print stored segments, indexes, manifests and other documents
+    Dump(inspect::DumpArgs),
     /// Measure any Kafka broker with a light load
     #[command(subcommand)]
     Bench(bench::Command),
@@ -56,6 +61,8 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::Flush(args) => flush::run(args).await,
         Command::Compact(args) => compact::run(args).await,
         Command::Export(command) => export::run(command).await,
+        Command::Verify(args) => inspect::verify(args).await,
+        Command::Dump(args) => inspect::dump(args).await,
         Command::Bench(command) => bench::run(command).await,
     };
     match result {

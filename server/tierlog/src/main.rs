@@ -1,6 +1,7 @@
 //! The `tierlog` binary: the server's listeners, and the command line.
 
 mod http;
+mod import;
 mod kafka;
 mod logging;
 mod serve;
@@ -8,7 +9,9 @@ mod serve;
 use std::io::Write;
 use std::process::ExitCode;
 
+use anyhow::anyhow;
 use clap::Parser;
+use tierlog_cli::output::escape;
 
 /// A Kafka-compatible log service that keeps its history in an S3-compatible bucket
 #[derive(Parser)]
@@ -16,6 +19,8 @@ use clap::Parser;
 enum Command {
     /// Run the service
     Serve(serve::Args),
+    /// Adopt the topics of a stopped Kafka broker, with their offsets intact
+    Import(import::Args),
     #[command(flatten)]
     Client(tierlog_cli::Command),
 }
@@ -33,12 +38,15 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve(args) => serve::run(args),
-        Command::Client(command) => {
-            let runtime = tokio::runtime::Runtime::new()?;
-            let outcome = runtime.block_on(tierlog_cli::run(command));
-            // A thread may still be waiting for standard input.
-            runtime.shutdown_background();
-            outcome
-        }
+        Command::Import(args) => block_on(import::run(args)).map_err(|error| anyhow!(escape(format!("{error:#}")))),
+        Command::Client(command) => block_on(tierlog_cli::run(command)),
     }
+}
+
+fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(work);
+    // A thread may still be waiting for standard input.
+    runtime.shutdown_background();
+    outcome
 }

@@ -56,7 +56,9 @@ pub async fn check_partition(
         let mut checks = stream::iter(&tree.segments)
             .map(|entry| async {
                 let stored = objects.get(&folder.key(&entry.name, crate::folder::LOG)).map(|object| object.bytes);
-                segment::check(bucket, folder, entry, stored, options.is_deep).await.inspect(|_| on_checked(entry.bytes))
+                segment::check(bucket, folder, entry, stored, options.is_deep)
+                    .await
+                    .inspect(|_| on_checked(entry.bytes))
             })
             .buffered(SEGMENTS_AT_ONCE);
         while let Some(found) = checks.try_next().await? {

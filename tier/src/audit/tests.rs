@@ -51,7 +51,8 @@ async fn each_lost_or_changed_object_is_named_and_makes_no_orphans() {
         let sound = rig.store.object(key).unwrap();
         let mut flipped = sound.to_vec();
         flipped[sound.len() - 2] ^= 1;
-        let cases = [(Some(flipped), Verdict::Damaged), (Some(sound[1..].into()), Verdict::Damaged), (None, Verdict::Missing)];
+        let cases =
+            [(Some(flipped), Verdict::Damaged), (Some(sound[1..].into()), Verdict::Damaged), (None, Verdict::Missing)];
         for (bytes, verdict) in cases {
             match bytes {
                 Some(bytes) => rig.store.set_object(key, bytes),

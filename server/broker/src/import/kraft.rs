@@ -1,0 +1,86 @@
+//! What an import needs from the records of Kafka's metadata log: topics, partition counts, settings and producer ids.
+//!
+//! A record is three varints (frame version, type, version) and then its fields. The ones read here come first in
+//! every version of their record.
+
+use std::collections::BTreeMap;
+
+use bytes::Buf;
+
+const FRAME_VERSION: u32 = 1;
+const TOPIC: u32 = 2;
+const PARTITION: u32 = 3;
+const CONFIG: u32 = 4;
+const REMOVE_TOPIC: u32 = 9;
+const PRODUCER_IDS: u32 = 15;
+
+const TOPIC_RESOURCE: u8 = 2;
+const BROKER_RESOURCE: u8 = 4;
+
+#[derive(Debug, Default)]
+pub struct Catalogue {
+    /// By id: the name and the number of partitions.
+    pub topics: BTreeMap<u128, (String, i32)>,
+    /// By topic name.
+    pub configs: BTreeMap<String, BTreeMap<String, String>>,
+    /// Defaults that were set while Kafka ran, by node id. The cluster's are under the empty one.
+    pub broker_configs: BTreeMap<String, BTreeMap<String, String>>,
+    pub next_producer_id: i64,
+}
+
+impl Catalogue {
+    /// `None` if the record cannot be read.
+    pub fn apply(&mut self, mut record: &[u8]) -> Option<()> {
+        let bytes = &mut record;
+        varint(bytes).filter(|frame| *frame == FRAME_VERSION)?;
+        let (kind, _version) = (varint(bytes)?, varint(bytes)?);
+        match kind {
+            TOPIC => {
+                let name = text(bytes)??;
+                self.topics.insert(bytes.try_get_u128().ok()?, (name, 0));
+            }
+            PARTITION => {
+                let count = bytes.try_get_i32().ok()?.checked_add(1)?;
+                let (_, partitions) = self.topics.get_mut(&bytes.try_get_u128().ok()?)?;
+                *partitions = count.max(*partitions);
+            }
+            CONFIG => {
+                let owners = match bytes.try_get_u8().ok()? {
+                    TOPIC_RESOURCE => &mut self.configs,
+                    BROKER_RESOURCE => &mut self.broker_configs,
+                    _ => return Some(()),
+                };
+                let (settings, name) = (owners.entry(text(bytes)??).or_default(), text(bytes)??);
+                match text(bytes)? {
+                    Some(value) => settings.insert(name, value),
+                    None => settings.remove(&name),
+                };
+            }
+            REMOVE_TOPIC => {
+                let (name, _) = self.topics.remove(&bytes.try_get_u128().ok()?)?;
+                self.configs.remove(&name);
+            }
+            PRODUCER_IDS => self.next_producer_id = bytes.get(12..)?.try_get_i64().ok()?,
+            _ => {}
+        }
+        Some(())
+    }
+}
+
+fn varint(bytes: &mut &[u8]) -> Option<u32> {
+    let mut value = 0;
+    for shift in [0, 7, 14, 21] {
+        let byte = bytes.try_get_u8().ok()?;
+        value |= u32::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(value);
+        }
+    }
+    None
+}
+
+/// The inner `None` is null.
+fn text(bytes: &mut &[u8]) -> Option<Option<String>> {
+    let Some(len) = varint(bytes)?.checked_sub(1) else { return Some(None) };
+    Some(Some(str::from_utf8(bytes.split_off(..len as usize)?).ok()?.into()))
+}

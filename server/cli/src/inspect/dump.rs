@@ -1,0 +1,174 @@
+//! `tierlog dump`: prints stored files and objects. Damage is shown where it lies, and makes the command fail.
+
+use std::fmt::Write;
+
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+use tierlog_hot::format::MAX_DOCUMENT_BYTES;
+
+use super::source::{Place, Source};
+use super::{BucketArgs, segment};
+use crate::output::{self, escape, escape_json};
+
+const DOCUMENT_SIGNATURE: &[u8] = b"tierlog ";
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Files, URLs such as s3://bucket/key, or with --bucket keys. A journal's folder stands for its current entry;
+    /// any other folder is listed
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<String>,
+    /// Print each record of a segment too
+    #[arg(long)]
+    records: bool,
+    /// Print one JSON object for each document, batch, record and index entry
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    bucket: BucketArgs,
+}
+
+/// Prints the items of one file, and remembers its first flaw.
+pub struct Printer<'a> {
+    name: &'a str,
+    as_json: bool,
+    flaw: Option<String>,
+}
+
+impl Printer<'_> {
+    /// One line: `kind`, then `fields` in their order. Text is quoted as in JSON.
+    pub fn item(&self, kind: &str, fields: &[(&str, Value)]) -> Result<()> {
+        if self.as_json {
+            let own = [("type", json!(kind)), ("file", json!(self.name))];
+            let all = own.iter().chain(fields).map(|(name, value)| (name.to_string(), value.clone()));
+            return output::json(&Value::Object(all.collect()));
+        }
+        let mut line = kind.to_owned();
+        fields.iter().try_for_each(|(name, value)| write!(line, " {name}={value}"))?;
+        output::line(escape_json(&line))
+    }
+
+    pub fn damage(&mut self, position: u64, reason: impl ToString) -> Result<()> {
+        self.flaw.get_or_insert_with(|| format!("{} is damaged at byte {position}: {}", self.name, reason.to_string()));
+        self.item("damage", &[("position", json!(position)), ("reason", json!(reason.to_string()))])
+    }
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let mut first_flaw = None;
+    for path in &args.paths {
+        let (place, name) = locate(&args.bucket, path).await?;
+        let Some(source) = resolve(&place, &name, args.json).await? else { continue };
+        if !args.json {
+            output::line(escape(format!("== {} ({} bytes)", source.name, source.size)))?;
+        }
+        let mut printer = Printer { name: &source.name, as_json: args.json, flaw: None };
+        dump(&source, &mut printer, args.records).await?;
+        first_flaw = first_flaw.or(printer.flaw);
+    }
+    first_flaw.map_or(Ok(()), |flaw| bail!("{flaw}"))
+}
+
+async fn locate(bucket: &BucketArgs, path: &str) -> Result<(Place, String)> {
+    Ok(match path.split_once("://") {
+        Some(("file", path)) => (Place::Disk, path.into()),
+        Some((scheme, rest)) => {
+            let (name, key) = rest.split_once('/').unwrap_or((rest, ""));
+            (Place::Bucket(bucket.open(Some(&format!("{scheme}://{name}"))).await?), key.into())
+        }
+        None if bucket.bucket.is_some() || (bucket.is_named_elsewhere() && std::fs::metadata(path).is_err()) => {
+            (Place::Bucket(bucket.open(None).await?), if path == "." { "" } else { path }.into())
+        }
+        None => (Place::Disk, path.into()),
+    })
+}
+
+/// The file that `name` stands for. Lists a folder that is no journal.
+async fn resolve(place: &Place, name: &str, as_json: bool) -> Result<Option<Source>> {
+    if let Some(source) = place.open(name).await? {
+        return Ok(Some(source));
+    }
+    let (files, folder) = (place.list(name).await?, name.trim_end_matches('/'));
+    let is_entry = |(file, _): &(String, u64)| tierlog_tier::audit::sequence_of(folder, file).is_some();
+    match files.last() {
+        Some((current, _)) if files.iter().all(is_entry) => place.open(current).await,
+        _ => files
+            .iter()
+            .try_for_each(|(file, bytes)| match as_json {
+                true => output::json(&json!({ "type": "file", "file": file, "bytes": bytes })),
+                false => output::line(escape(format!("{bytes:>12}  {file}"))),
+            })
+            .map(|()| None),
+    }
+}
+
+async fn dump(source: &Source, printer: &mut Printer<'_>, with_records: bool) -> Result<()> {
+    let is_document = source.read(0..DOCUMENT_SIGNATURE.len() as u64).await? == DOCUMENT_SIGNATURE;
+    let file = source.name.rsplit('/').next().unwrap_or_default();
+    let extension = file.rsplit_once('.').map_or("", |(_, extension)| extension);
+    if !is_document && matches!(extension, "log" | "cut") {
+        return segment::dump(source, printer, with_records).await;
+    }
+    ensure!(source.size <= MAX_DOCUMENT_BYTES, "{} is too large to be an index or a document", source.name);
+    let bytes = source.read(0..source.size).await?;
+    // Kafka's indexes count offsets from the one in their name.
+    let base = file.split_once('.').and_then(|(stem, _)| stem.parse::<i64>().ok());
+    let (offset, position) = (("offset", 4, base.unwrap_or(0)), ("position", 4, 0));
+    match extension {
+        _ if is_document => documents(&bytes, printer),
+        "index" if base.is_some() => entries(&bytes, printer, &[offset, position]),
+        "timeindex" if base.is_some() => entries(&bytes, printer, &[("timestamp", 8, 0), offset]),
+        "txnindex" => {
+            let wide = ["producer_id", "first_offset", "marker_offset", "stable_offset"].map(|name| (name, 8, 0));
+            entries(&bytes, printer, &[&[("version", 2, 0)], &wide[..]].concat())
+        }
+        "metadata" => printer.item("text", &[("text", segment::bytes_value(Some(&bytes)))]),
+        _ => bail!("{} is no segment, index or tierlog document, or its start is damaged", source.name),
+    }
+}
+
+/// `layout` has the name, the width and the base of each number in an entry.
+fn entries(bytes: &[u8], printer: &mut Printer<'_>, layout: &[(&str, usize, i64)]) -> Result<()> {
+    let entries = bytes.chunks_exact(layout.iter().map(|(_, width, _)| width).sum());
+    let whole_bytes = bytes.len() - entries.remainder().len();
+    // Kafka leaves the unused end of an index zeroed.
+    for mut entry in entries.filter(|entry| entry.iter().any(|&byte| byte != 0)) {
+        let field = |&(name, width, base): &(_, usize, i64)| {
+            (name, json!(base.saturating_add(bytes::Buf::get_int(&mut entry, width))))
+        };
+        printer.item("entry", &layout.iter().map(field).collect::<Vec<_>>())?;
+    }
+    if whole_bytes < bytes.len() { printer.damage(whole_bytes as u64, "the last entry is cut short") } else { Ok(()) }
+}
+
+/// Any kind and any version: the envelope is the same for all.
+fn documents(bytes: &[u8], printer: &mut Printer<'_>) -> Result<()> {
+    let (mut lines, mut position) = (bytes.split_inclusive(|&byte| byte == b'\n'), 0);
+    while let Some(heading) = lines.next() {
+        let body = lines.next().unwrap_or_default();
+        let (words, json) = (String::from_utf8_lossy(heading), body.strip_suffix(b"\n").unwrap_or_default());
+        let ["tierlog", kind, version, checksum] = words.split_whitespace().collect::<Vec<_>>()[..] else {
+            return printer.damage(position, "no document starts here");
+        };
+        let document = serde_json::from_slice::<Value>(json);
+        let version = version.parse::<u32>().map_or(json!(version), Value::from);
+        let fields = [("kind", json!(kind)), ("version", version)];
+        match &document {
+            Ok(body) if printer.as_json => {
+                printer.item("document", &[&fields[..], &[("body", body.clone())]].concat())?
+            }
+            Ok(body) => {
+                printer.item("document", &fields)?;
+                output::line(format!("{body:#}").lines().map(escape_json).collect::<Vec<_>>().join("\n"))?;
+            }
+            Err(_) => printer.item("document", &fields)?,
+        }
+        if u32::from_str_radix(checksum, 16) != Ok(crc32c::crc32c(json)) {
+            printer.damage(position, "the document fails its checksum")?;
+        } else if let Err(error) = document {
+            printer.damage(position, error)?;
+        }
+        position += (heading.len() + body.len()) as u64;
+    }
+    Ok(())
+}

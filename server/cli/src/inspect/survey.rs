@@ -1,0 +1,175 @@
+//! Checks a whole bucket: `meta/`, each export, each partition, and what belongs to none of them.
+//!
+//! A server may be at work meanwhile. It records a topic before the first upload and a deletion before any removal, so
+//! the metadata is read after the bucket is listed, and once more at the end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use tierlog_cluster::Metadata;
+use tierlog_tier::audit::{self, Finding, Options, Totals, Verdict, noting};
+use tierlog_tier::bucket::Bucket;
+use tierlog_tier::{Folder, TierError};
+
+use super::exports::{self, Export};
+use crate::progress::Progress;
+
+const META: &str = "meta";
+const PARTITIONS_AT_ONCE: usize = 4;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub cluster_id: Option<String>,
+    pub partitions: Vec<Partition>,
+    pub exports: Vec<Export>,
+    /// Deleted topics whose objects wait to be removed.
+    pub deleted_topics: Vec<String>,
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Partition {
+    pub topic: String,
+    pub partition: i32,
+    /// `None` if nothing has been uploaded, or the manifest cannot be read.
+    #[serde(flatten)]
+    pub totals: Option<Totals>,
+    #[serde(skip)]
+    pub folder: Folder,
+}
+
+/// What one listing shows, without the keys that a later step lists again.
+#[derive(Default)]
+struct Inventory {
+    /// Each with its topic, its number and the size of its segments.
+    folders: BTreeMap<Folder, (String, i32, u64)>,
+    exports: BTreeSet<String>,
+    bookmarks: Vec<String>,
+    strays: Vec<Finding>,
+    has_metadata: bool,
+}
+
+pub async fn survey(bucket: &Bucket, options: Options, quiet: bool) -> Result<Report> {
+    let listing = Progress::spinner("Listing", quiet);
+    let mut inventory = take_inventory(bucket, options.now_ms).await?;
+    drop(listing);
+    ensure!(
+        inventory.has_metadata || !inventory.folders.is_empty() || !inventory.exports.is_empty(),
+        "the bucket {} holds no tierlog service; check --bucket and its prefix",
+        bucket.url()
+    );
+    let mut report = Report::default();
+    let metadata = read_metadata(bucket, &mut report.findings).await?;
+    if options.is_deep {
+        audit::check_entries::<Metadata>(bucket, META, &mut report.findings).await?;
+    }
+    report.cluster_id = metadata.as_ref().map(|metadata| metadata.cluster_id.clone());
+    report.partitions = partitions_of(metadata.as_deref(), &inventory);
+
+    let bytes_of = |partition: &Partition| inventory.folders.get(&partition.folder).map(|&(_, _, bytes)| bytes);
+    let progress = Progress::bytes("Checking", Some(report.partitions.iter().filter_map(bytes_of).sum()), quiet);
+    // Before the manifests, which an export can then only be behind.
+    for name in &inventory.exports {
+        report.exports.extend(exports::check(bucket, name, options.is_deep, &mut report.findings).await?);
+    }
+    let on_checked = |bytes| progress.inc(bytes);
+    let check = async |partition: &mut Partition| {
+        let checked = audit::check_partition(bucket, &partition.folder, options, &on_checked).await?;
+        partition.totals = checked.totals;
+        Ok::<_, TierError>(checked.findings)
+    };
+    let found: Vec<_> = stream::iter(&mut report.partitions)
+        .map(|it| check(it))
+        .buffer_unordered(PARTITIONS_AT_ONCE)
+        .try_concat()
+        .await?;
+    report.findings.extend(found);
+    let overruns = report.exports.iter().flat_map(|export| export.overruns(&report.partitions));
+    report.findings.extend(overruns.collect::<Vec<_>>());
+    for key in &inventory.bookmarks {
+        exports::check_bookmark(bucket, key, &mut report.findings).await?;
+    }
+
+    if let (Some(before), Some(after)) = (&metadata, read_metadata(bucket, &mut report.findings).await?) {
+        report.partitions.iter().for_each(|partition| _ = inventory.folders.remove(&partition.folder));
+        account_for_topics(bucket, &mut report, &inventory, [before, &after]).await?;
+    }
+    for stray in inventory.strays {
+        if bucket.exists(&stray.key).await.unwrap_or(true) {
+            report.findings.push(stray);
+        }
+    }
+    report.findings.sort();
+    report.findings.dedup();
+    Ok(report)
+}
+
+async fn take_inventory(bucket: &Bucket, now_ms: i64) -> Result<Inventory, TierError> {
+    let (mut inventory, mut objects) = (Inventory::default(), bucket.list_objects(""));
+    while let Some(object) = objects.try_next().await? {
+        if let Some((folder, topic, _, partition)) = Folder::containing(&object.key) {
+            let (_, _, bytes) = inventory.folders.entry(folder).or_insert_with(|| (topic.into(), partition, 0));
+            *bytes += if object.key.ends_with(".log") { object.bytes } else { 0 };
+            continue;
+        }
+        match object.key.split('/').collect::<Vec<_>>()[..] {
+            [META, _] if audit::sequence_of(META, &object.key).is_some() => inventory.has_metadata = true,
+            ["export", name, _, ..] => _ = inventory.exports.insert(name.into()),
+            ["topics", _, "exports", _] => inventory.bookmarks.push(object.key),
+            ["probe" | ".staging", ..] => inventory.strays.push(Finding::unlisted(&object, now_ms)),
+            _ => inventory.strays.push(Finding::foreign(&object.key)),
+        }
+    }
+    Ok(inventory)
+}
+
+async fn read_metadata(bucket: &Bucket, findings: &mut Vec<Finding>) -> Result<Option<Arc<Metadata>>, TierError> {
+    let head = audit::head::<Metadata>(bucket, META).await;
+    let head = head.and_then(|head| head.ok_or_else(|| TierError::Missing(format!("{META}/"))));
+    Ok(noting(findings, head)?.map(|head| head.state))
+}
+
+/// Those that the metadata names, or without it those that the keys do.
+fn partitions_of(metadata: Option<&Metadata>, inventory: &Inventory) -> Vec<Partition> {
+    let unchecked =
+        |topic: &String, partition, folder| Partition { topic: topic.clone(), partition, totals: None, folder };
+    match metadata {
+        Some(metadata) => (metadata.topics.iter())
+            .flat_map(|(name, topic)| (0..topic.partitions.len() as i32).map(move |index| (name, topic.id, index)))
+            .map(|(name, id, index)| unchecked(name, index, Folder::new(name, id.as_u128(), index)))
+            .collect(),
+        None => inventory
+            .folders
+            .iter()
+            .map(|(folder, (topic, index, _))| unchecked(topic, *index, folder.clone()))
+            .collect(),
+    }
+}
+
+/// Excuses what has been deleted, and names the objects of the folders that are left in `inventory`.
+async fn account_for_topics(
+    bucket: &Bucket,
+    report: &mut Report,
+    inventory: &Inventory,
+    [before, after]: [&Metadata; 2],
+) -> Result<(), TierError> {
+    let mut deleted: BTreeMap<_, _> =
+        before.deleted.iter().chain(&after.deleted).map(|(id, topic)| (*id, &topic.name)).collect();
+    let is_gone = |name: &str, id| after.topics.get(name).is_none_or(|topic| topic.id != id);
+    deleted.extend(before.topics.iter().filter(|(name, it)| is_gone(name, it.id)).map(|(name, it)| (it.id, name)));
+    report.deleted_topics = deleted.values().map(ToString::to_string).collect();
+    let prefixes: BTreeSet<_> = deleted.iter().map(|(id, name)| Folder::topic_prefix(name, id.as_u128())).collect();
+    let is_deleted = |key: &str| key.match_indices('/').nth(1).is_some_and(|(end, _)| prefixes.contains(&key[..end]));
+    report.findings.retain(|finding| !is_deleted(&finding.key));
+
+    for folder in inventory.folders.keys().filter(|folder| !is_deleted(folder.as_str())) {
+        let detail =
+            "the metadata has no such partition; an unfinished import leaves this, as does a lost entry of meta/";
+        let orphans = bucket.list(folder.as_str(), None).map_ok(|key| Finding::new(Verdict::Orphan, key, detail));
+        report.findings.extend(orphans.try_collect::<Vec<_>>().await?);
+    }
+    Ok(())
+}
