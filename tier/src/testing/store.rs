@@ -24,7 +24,7 @@ use tokio::sync::Notify;
 
 use crate::bucket::Bucket;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Operation {
     Get,
     Put,
@@ -32,7 +32,7 @@ pub enum Operation {
     Delete,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Fault {
     /// An error, and no effect.
     Fail,
@@ -57,7 +57,7 @@ impl Fault {
     pub const ERRORS: &[Self] = &[Self::Fail, Self::LoseReply, Self::Late];
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Request {
     pub operation: Operation,
     /// For a listing, the prefix. Each key of a bulk delete is a request of its own.

@@ -78,8 +78,8 @@ fn evict_oldest(partitions: &[(Arc<Topic>, Arc<Partition>)], mut shortage: u64) 
 fn roll_largest(partitions: &[(Arc<Topic>, Arc<Partition>)], shortage: u64, is_full: bool) -> Result<(), TierError> {
     let (mut shortage, mut actives) = (shortage, Vec::new());
     for (_, partition) in partitions {
-        let (active, pending_bytes) = (partition.log.hot().active().extent(), partition.log.upload_backlog_bytes());
-        shortage = shortage.saturating_sub(pending_bytes);
+        let active = partition.log.hot().active().extent();
+        shortage = shortage.saturating_sub(partition.log.upload_backlog_bytes());
         // Behind a backlog, a roll would only make the segments smaller.
         if active.bytes > 0 && partition.log.upload_offset() >= active.base_offset {
             actives.push((active.bytes, partition));
