@@ -1,5 +1,6 @@
 """A real S3 server, and a view of its buckets that does not go through tierlog."""
 
+import json
 import os
 import subprocess
 import uuid
@@ -23,10 +24,10 @@ _LAUNCHER = ROOT / "infra" / "s3-server"
 
 
 @cache
-def _client(endpoint: str) -> Any:
+def _client(endpoint: str, service: str = "s3") -> Any:
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     return boto3.client(
-        "s3",
+        service,
         endpoint_url=endpoint,
         aws_access_key_id=ACCESS_KEY,
         aws_secret_access_key=SECRET_KEY,
@@ -74,6 +75,27 @@ class Bucket:
 
     def delete(self, key: str) -> None:
         self.s3.delete_object(Bucket=self.name, Key=key)
+
+    def contents(self) -> dict[str, bytes]:
+        return {key: self.read(key) for key in self.keys()}
+
+    def read_only_credentials(self) -> dict[str, str]:
+        """Variables with credentials from MinIO that may list and get in this bucket, no more."""
+        allowed = {
+            "Effect": "Allow",
+            "Action": ["s3:ListBucket", "s3:GetObject"],
+            "Resource": [f"arn:aws:s3:::{self.name}", f"arn:aws:s3:::{self.name}/*"],
+        }
+        issued = _client(self.direct_endpoint, "sts").assume_role(
+            RoleArn="arn:minio:iam:::role/reader",
+            RoleSessionName="reader",
+            Policy=json.dumps({"Version": "2012-10-17", "Statement": [allowed]}),
+        )["Credentials"]
+        return {
+            "AWS_ACCESS_KEY_ID": issued["AccessKeyId"],
+            "AWS_SECRET_ACCESS_KEY": issued["SecretAccessKey"],
+            "AWS_SESSION_TOKEN": issued["SessionToken"],
+        }
 
 
 class Minio:

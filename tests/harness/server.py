@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -126,8 +127,15 @@ class Tierlog:
 
     def failed_start(self, timeout: float = 20) -> str:
         """Expects a start to be refused, and returns the sentence that says why."""
+        self.spawn()
+        return self.failure(timeout)
+
+    def failure(self, timeout: float = 30) -> str:
+        """Waits for the server to give up, and returns the sentence that says why."""
+        if not self._process:
+            raise RuntimeError("the server was never started")
         try:
-            status = self.spawn().wait(timeout)
+            status = self._process.wait(timeout)
         finally:
             self.kill()
         last_line = self.logs().rstrip().rpartition("\n")[2]
@@ -162,6 +170,16 @@ class Tierlog:
         else:
             self.stop()
         self.start()
+
+    def lose_disk(self) -> None:
+        """kill -9, and the data directories are gone."""
+        self.kill()
+        for path in self.data_dirs:
+            shutil.rmtree(path)
+
+    def disk_contents(self) -> dict[Path, bytes]:
+        files = (path for root in self.data_dirs for path in root.rglob("*") if path.is_file())
+        return {path: path.read_bytes() for path in files}
 
     def close(self) -> None:
         self.kill()

@@ -11,6 +11,7 @@
 //! steps 2 to 4 again, with or without `--restore`. A partition whose history is damaged stays marked, and offline.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -135,6 +136,29 @@ impl Broker {
         .await
     }
 
+    /// Brings the internal topics' state onto the disk, so that the coordinators start without the bucket.
+    pub(crate) async fn download_state(&self) -> Result<(), StartError> {
+        let mut downloads = Vec::new();
+        for topic in self.topics().into_iter().filter(|topic| topic.is_internal()) {
+            downloads.extend((0..topic.partitions.len()).map(|shard| self.download_shard(topic.clone(), shard)));
+        }
+        futures::future::try_join_all(downloads).await.map(drop)
+    }
+
+    async fn download_shard(&self, topic: Arc<Topic>, shard: usize) -> Result<(), StartError> {
+        let (name, mut pauses) = (&topic.name, RETRY_PAUSES_MS.into_iter());
+        loop {
+            match (self.load_state(name, shard).await, pauses.next()) {
+                (Ok(_), _) => return Ok(()),
+                (Err(reason), _) if reason.code == ResponseError::CorruptMessage => {
+                    return Err(lost_state(name, shard as i32, &reason).into());
+                }
+                (Err(_), Some(ms)) => tokio::time::sleep(Duration::from_millis(ms)).await,
+                (Err(reason), None) => return Err(resumable(&reason).into()),
+            }
+        }
+    }
+
     /// Steps 3 and 4, once the coordinators have started. Does nothing on an ordinary start.
     pub(crate) async fn finish_rebuilding(self: &Arc<Self>, rebuilt: &Rebuilt) -> Result<(), Refusal> {
         let is_restoring = self.metadata().is_restoring;
@@ -217,20 +241,25 @@ fn weigh(
     match outcome {
         Ok(partition) => Ok(Ok(partition)),
         Err(error @ TierError::Fenced(_)) => Err(error),
-        Err(TierError::Unavailable(reason)) if is_restoring => {
-            Err(TierError::Unavailable(format!("{reason}; start again to resume the restore")))
-        }
-        Err(error) if is_restoring && !is_lost(&error) => Err(error),
-        // The coordinators cannot be brought in line later, while they serve.
-        Err(error) if is_restoring && state_topic::is_internal(topic) => Err(TierError::Refused(format!(
-            "cannot restore {topic}-{index}: {error}; put it back, or remove that partition's manifest/ to do without it"
-        ))),
+        Err(error) if is_restoring && !is_lost(&error) => Err(resumable(&error)),
+        Err(error) if is_restoring && state_topic::is_internal(topic) => Err(lost_state(topic, index, &error)),
         Err(reason) => {
             tracing::error!(topic, partition = index, %reason, "a partition is offline");
             let message = format!("{topic}-{index} is offline: {reason}; the next start tries again to restore it");
             Ok(Err(Refusal::new(ResponseError::KafkaStorageError, message)))
         }
     }
+}
+
+fn resumable(reason: &dyn Display) -> TierError {
+    TierError::Unavailable(format!("{reason}; start again to resume the restore"))
+}
+
+/// It ends the start, since the coordinators cannot be brought in line later, while they serve.
+fn lost_state(topic: &str, index: i32, reason: &dyn Display) -> TierError {
+    TierError::Refused(format!(
+        "cannot restore {topic}-{index}: {reason}; put it back, or remove that partition's objects to do without it"
+    ))
 }
 
 fn report(topics: &[Arc<Topic>], url: &str) -> String {

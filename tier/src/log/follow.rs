@@ -23,7 +23,7 @@ const MAX_MISSED_KEYS: usize = 64;
 #[derive(Debug)]
 pub(super) struct Following {
     progress: tokio::sync::Mutex<Progress>,
-    /// Objects that were found missing, and how many looks have since ended without a new manifest.
+    /// Objects that were found missing, and how many looks have ended since.
     missed: Mutex<BTreeMap<String, u8>>,
 }
 
@@ -33,6 +33,15 @@ struct Progress {
     /// As of the tiered end.
     epochs: Epochs,
     leader_epoch: i32,
+}
+
+impl Following {
+    fn count_look(&self) {
+        self.missed.lock().retain(|_, looks| {
+            *looks += 1;
+            *looks < u8::MAX
+        });
+    }
 }
 
 impl TieredLog {
@@ -59,7 +68,7 @@ impl TieredLog {
         let leader_epoch = leader_epoch.max(written_by).max(progress.leader_epoch);
         let manifest = head.map_or_else(|| known.clone(), |entry| entry.state);
         if Arc::ptr_eq(&manifest, &known) && leader_epoch == progress.leader_epoch {
-            following.missed.lock().values_mut().for_each(|looks| *looks = looks.saturating_add(1));
+            following.count_look();
             return Ok(leader_epoch);
         }
         if manifest.end_offset < known.end_offset {
@@ -75,12 +84,12 @@ impl TieredLog {
         let mut next = empty_log(&self.folder, manifest.end_offset, progress.epochs.clone())?;
         next.lead(leader_epoch);
         progress.leader_epoch = leader_epoch;
-        following.missed.lock().clear();
 
         let mut hot = self.hot();
         *hot = next;
         self.start_offset.fetch_max(manifest.start_offset, SeqCst);
         *self.manifest.lock() = manifest;
+        following.count_look();
         Ok(leader_epoch)
     }
 

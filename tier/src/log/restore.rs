@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::TryStreamExt;
 use tierlog_hot::{Log, LogConfig, format};
 
 use super::{STATE_FILE, SavedState, TieredLog};
@@ -44,7 +45,7 @@ impl Tier {
         let mut pauses = RETRY_PAUSES_MS.into_iter();
         loop {
             let attempt = async {
-                let manifest = journal.claim(|found| Ok(found.cloned().unwrap_or_default())).await?;
+                let manifest = self.claim_manifest(&folder, &mut journal).await?;
                 self.last_index(&folder, &manifest).await.map(|index| (manifest, index))
             };
             match (attempt.await, pauses.next()) {
@@ -52,6 +53,22 @@ impl Tier {
                 (Err(TierError::Unavailable(_)), Some(ms)) => tokio::time::sleep(Duration::from_millis(ms)).await,
                 (Err(error), _) => return Err(error),
             }
+        }
+    }
+
+    /// A writer claims before it uploads. So objects without a manifest are damage, and must not be swept as orphans.
+    async fn claim_manifest(
+        &self,
+        folder: &Folder,
+        journal: &mut Journal<Manifest>,
+    ) -> Result<Arc<Manifest>, TierError> {
+        let missing = || TierError::Missing(format!("{}/", folder.manifest_prefix()));
+        match journal.claim(|found| found.cloned().ok_or_else(missing)).await {
+            Err(TierError::Missing(_)) => {
+                let is_unused = self.bucket.list(folder.as_str(), None).try_next().await?.is_none();
+                journal.claim(|found| found.cloned().or_else(|| is_unused.then(Arc::default)).ok_or_else(missing)).await
+            }
+            outcome => outcome,
         }
     }
 

@@ -2,6 +2,7 @@ mod cold;
 mod damage;
 mod model;
 mod retention;
+mod take_over;
 mod tierer;
 
 use std::time::Duration;

@@ -1,0 +1,221 @@
+"""One bucket has one owner, and a disk and a bucket that do not belong together are refused."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+from harness.batches import batch
+from harness.events import events
+from harness.raw import checked
+from harness.server import HttpError
+from harness.wait import wait_until
+
+from .logs import BUCKET_ONLY, SMALL_SEGMENTS
+
+EVENTS = list(events(200))
+LATER = list(events(40, seed=1))
+RESTORE = ["--restore"]
+WATCHFUL = {"bucket.poll.interval.ms": 50}
+# So that only the journals stand between two owners.
+UNWATCHFUL = {"bucket.poll.interval.ms": 3_600_000}
+
+
+def with_history(server, settings=None):
+    topic = server.raw.create_topic(settings)
+    server.raw.append(topic, EVENTS)
+    server.flush()
+    return topic
+
+
+def test_an_empty_disk_refuses_a_bucket_that_is_owned(server, new_server, bucket):
+    topic = with_history(server)
+    keys, intruder = bucket.keys(), new_server()
+    reason = intruder.failed_start()
+    assert bucket.url in reason and "--restore" in reason and "--read-only" in reason
+    assert bucket.keys() == keys
+    server.raw.append(topic, LATER)
+    server.stop()
+    intruder.args = RESTORE
+    assert intruder.start().raw.read(topic) == EVENTS + LATER
+
+
+def test_an_idle_owner_notices_a_take_over_and_never_touches_its_disk_again(new_server, bucket):
+    old = new_server().start()
+    topic = with_history(old)
+    old.raw.append(topic, LATER)
+    disk = old.disk_contents()
+    new = new_server(args=RESTORE).start()
+    assert "taken over" in old.failure()
+    assert old.disk_contents() == disk
+
+    for old.args in ([], RESTORE):
+        reason = old.failed_start()
+        assert "taken over" in reason and str(old.data_dirs[0]) in reason
+        assert old.disk_contents() == disk
+    new.raw.append(topic, EVENTS)
+    new.flush()
+    assert new.raw.read(topic) == EVENTS + EVENTS
+
+
+@pytest.mark.parametrize("history", [True, False], ids=["with history", "never uploaded"])
+def test_an_upload_that_was_under_way_is_not_committed(new_server, bucket, proxy, history):
+    old = new_server(UNWATCHFUL, bucket=bucket.via(proxy.endpoint)).start()
+    topic = with_history(old, BUCKET_ONLY) if history else old.raw.create_topic(BUCKET_ONLY)
+    old.flush()
+    commit = proxy.hold("PUT", "/manifest/")
+    old.raw.append(topic, EVENTS)
+    wait_until(lambda: commit.hits, "a commit")
+    new = new_server(args=RESTORE).start()
+    new.raw.append(topic, LATER)
+    segments = old.segment_files(topic)
+    commit.lift()
+    assert "taken over" in old.failure()
+    assert old.segment_files(topic) == segments
+    new.stop()
+    assert new_server(args=RESTORE).start().raw.read(topic) == EVENTS * history + LATER
+
+
+def test_an_export_that_was_about_to_begin_is_fenced(new_server, bucket, proxy):
+    old = new_server(UNWATCHFUL, bucket=bucket.via(proxy.endpoint)).start()
+    topic = with_history(old)
+    claim = proxy.hold("PUT", "^export/")
+    checked(old.raw.alter(topic, {"export.enable": "true"}))
+    wait_until(lambda: claim.hits, "the export to begin")
+    new = new_server(args=RESTORE).start()
+    claim.lift()
+    assert "taken over" in old.failure()
+    assert [each.status for each in proxy.requests("PUT", "^export/")].count(200) == 0
+    assert new.post(f"/v1/topics/{topic}/export")["rows"] == len(EVENTS)
+
+
+@pytest.mark.parametrize("action", ["flush", "stop", "create a topic"])
+def test_a_former_owner_reports_no_success_and_changes_no_metadata(new_server, bucket, action):
+    old = new_server(UNWATCHFUL).start()
+    with_history(old)
+    new_server(args=RESTORE).start()
+    entries = bucket.keys("meta/")
+    if action == "stop":
+        os.kill(old.pid, signal.SIGTERM)
+    elif action == "flush":
+        with pytest.raises((HttpError, OSError)):
+            old.flush()
+    else:
+        topics = [{"name": "late", "num_partitions": 1, "replication_factor": 1}]
+        old.raw.send("CreateTopics", 7, topics=topics)
+    assert "taken over" in old.failure()
+    assert bucket.keys("meta/") == entries
+
+
+def test_an_owner_that_was_cut_off_gives_up_when_the_bucket_is_back(new_server, bucket, proxy):
+    old = new_server(WATCHFUL, bucket=bucket.via(proxy.endpoint)).start()
+    topic = with_history(old)
+    proxy.stop()
+    new = new_server(args=RESTORE).start()
+    old.restart(kill=True)
+    old.raw.append(topic, LATER)
+    proxy.start()
+    assert "taken over" in old.failure()
+    assert new.raw.read(topic) == EVENTS
+
+
+@pytest.mark.parametrize("copied", ["stopped", "running"])
+def test_an_older_copy_of_the_disk_is_refused_and_does_no_harm(server, new_server, copied):
+    topic = with_history(server, SMALL_SEGMENTS)
+    if copied == "stopped":
+        server.stop()
+    copy = new_server()
+    shutil.copytree(server.data_dirs[0], copy.data_dirs[0])
+    if copied == "stopped":
+        server.start()
+    server.raw.append(topic, LATER)
+    server.flush()
+    server.kill()
+
+    disk = copy.disk_contents()
+    for copy.args in ([], RESTORE):
+        reason = copy.failed_start()
+        assert f"{copy.data_dirs[0]} is an older copy" in reason
+    assert copy.disk_contents() == disk
+    assert server.start().raw.read(topic) == EVENTS + LATER
+
+
+@pytest.mark.parametrize("mishap", ["emptied", "swapped", "rolled back"])
+def test_a_bucket_that_is_suddenly_not_the_same_is_refused(new_server, minio, bucket, mishap):
+    server = new_server(WATCHFUL).start()
+    server.flush()
+    earlier = bucket.contents()
+    topic = with_history(server)
+    server.restart()
+    server.raw.append(topic, LATER)
+    server.flush()
+    rightful = bucket.contents()
+    replacement, expected = {}, "is empty"
+    if mishap == "swapped":
+        stranger = new_server(bucket=minio.bucket()).start()
+        # The same number of entries, so that only their contents tell.
+        while len(stranger.bucket.keys("meta/")) < len(bucket.keys("meta/")):
+            stranger.raw.create_topic()
+            stranger.flush()
+        replacement, expected = stranger.bucket.contents(), "another tierlog service"
+    elif mishap == "rolled back":
+        replacement, expected = earlier, f"{bucket.url} is an older copy"
+
+    def fill(objects):
+        for key, data in objects.items():
+            bucket.write(key, data)
+        for key in set(bucket.keys()) - set(objects):
+            bucket.delete(key)
+
+    os.kill(server.pid, signal.SIGSTOP)
+    fill(replacement)
+    os.kill(server.pid, signal.SIGCONT)
+    for reason in (server.failure(), server.failed_start()):
+        assert expected in reason and bucket.url in reason
+    assert bucket.contents() == replacement
+    fill(rightful)
+    assert server.start().raw.read(topic) == EVENTS + LATER
+
+
+def test_an_idle_owner_only_asks_after_two_objects(proxied, proxy):
+    server = proxied(WATCHFUL)
+    with_history(server)
+    server.flush()
+    proxy.forget_requests()
+    wait_until(lambda: len(proxy.requests()) >= 10, "five polls")
+    assert {each.method for each in proxy.requests()} == {"HEAD"}
+    assert len({each.keys[0] for each in proxy.requests()}) == 2
+
+
+def test_a_folder_bucket_moves_to_s3_by_copying(new_server, bucket):
+    server = new_server(bucket=None).start()
+    folder = server.directory / "tierlog-bucket"
+
+    def copy():
+        for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+            bucket.write(str(path.relative_to(folder)), path.read_bytes())
+
+    topic = with_history(server, BUCKET_ONLY | {"export.enable": "true"})
+    server.post(f"/v1/topics/{topic}/export")
+    server.bucket = bucket
+    server.kill()
+    assert "copy it here first" in server.failed_start()
+    server.bucket = None
+    server.start()
+    copy()
+    server.raw.append(topic, LATER)
+    server.stop()
+    server.bucket = bucket
+    assert "incomplete copy" in server.failed_start()
+
+    copy()
+    server.start()
+    checked(server.raw.produce(topic, batch(LATER)))
+    assert server.raw.read(topic) == EVENTS + LATER + LATER
+    assert server.post(f"/v1/topics/{topic}/export")["rows"] == 280
+    server.stop()
+    server.bucket = None
+    assert f"{folder} is an older copy" in server.failed_start()
+    shutil.rmtree(folder)
+    assert new_server(args=RESTORE).start().raw.read(topic) == EVENTS + LATER + LATER
