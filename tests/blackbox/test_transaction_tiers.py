@@ -85,7 +85,7 @@ def test_compaction_export_and_snapshots_hold_committed_records_only(server, buc
     newest = [event for event in committed if event == {e.key: e for e in committed}[event.key]]
     assert read_with_librdkafka(server, topic) == newest
     batches = [batch for batch in server.raw.read_batches(topic) if batch.marker is None]
-    assert sum(len(batch.events) for batch in batches) == len(newest)
+    assert sum(len(batch.records()) for batch in batches) == len(newest)
     assert snapshot(server, topic, tmp_path / "after.parquet") == live
 
     files = [bucket.read(key) for key in bucket.keys(f"export/{topic}/data/")]

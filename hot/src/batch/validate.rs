@@ -136,7 +136,7 @@ struct Survey {
 
 fn check_records(records: Records<'_>, policy: &Policy) -> Result<Survey, Rejection> {
     let mut survey = Survey { max_timestamp: NO_TIMESTAMP, numbered_in_order: true };
-    let (mut keyless, mut mistimed, mut header_count) = (Vec::new(), Vec::new(), 0);
+    let (mut faulty, mut has_mistimed, mut header_count) = (Vec::new(), false, 0);
     for (record, index) in records.zip(0..) {
         let Record { offset, timestamp, key, headers, .. } = record?;
         header_count += headers.len();
@@ -145,19 +145,16 @@ fn check_records(records: Records<'_>, policy: &Policy) -> Result<Survey, Reject
         }
         survey.max_timestamp = survey.max_timestamp.max(timestamp);
         survey.numbered_in_order &= offset == i64::from(index);
-        if key.is_none() && policy.require_keys && keyless.len() < MAX_NAMED_RECORDS {
-            keyless.push(index);
-        }
         let exempt = timestamp == NO_TIMESTAMP || policy.log_append_time.is_some();
-        if !policy.timestamps.contains(&timestamp) && !exempt && mistimed.len() < MAX_NAMED_RECORDS {
-            mistimed.push(index);
+        let is_keyless = key.is_none() && policy.require_keys;
+        let is_mistimed = !is_keyless && !exempt && !policy.timestamps.contains(&timestamp);
+        has_mistimed |= is_mistimed;
+        if (is_keyless || is_mistimed) && faulty.len() < MAX_NAMED_RECORDS {
+            faulty.push(index);
         }
     }
-    if !mistimed.is_empty() {
-        return Err(Rejection::BadTimestamps(mistimed));
-    }
-    if !keyless.is_empty() {
-        return Err(Rejection::MissingKeys(keyless));
+    if !faulty.is_empty() {
+        return Err(if has_mistimed { Rejection::BadTimestamps(faulty) } else { Rejection::MissingKeys(faulty) });
     }
     Ok(survey)
 }

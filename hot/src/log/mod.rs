@@ -271,6 +271,11 @@ impl Log {
         self.sealed.iter().chain(self.closed.iter().map(|(segment, _)| segment)).chain([&self.active])
     }
 
+    /// The sealed segments that end after `offset`, oldest first.
+    pub fn sealed_from(&self, offset: i64) -> impl Iterator<Item = &Arc<Segment>> {
+        self.sealed.range(self.sealed.partition_point(|segment| segment.extent().end_offset <= offset)..)
+    }
+
     /// The segment that holds `offset`, for reading; the active one for the end offset and beyond.
     pub fn segment_at(&mut self, offset: i64) -> Option<Arc<Segment>> {
         if offset >= self.sealed_offset() {

@@ -6,8 +6,9 @@ use std::time::Duration;
 use aws_config::environment::EnvironmentVariableRegionProvider;
 use aws_config::meta::region::RegionProviderChain;
 use aws_config::profile::ProfileFileRegionProvider;
-use object_store::aws::{AmazonS3Builder, AwsCredentialProvider};
+use object_store::aws::{AmazonS3Builder, AwsAuthorizer, AwsCredentialProvider, Checksum};
 use object_store::azure::MicrosoftAzureBuilder;
+use object_store::client::{HttpConnector, ReqwestConnector};
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
@@ -21,14 +22,19 @@ use crate::TierError;
 
 pub(super) const DEFAULT_REGION: &str = "us-east-1";
 
-/// What it takes to create an S3 bucket, which the store cannot do.
+pub(super) type RawError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What it takes to send the requests that the store cannot.
 #[derive(Debug)]
 pub(super) struct S3 {
     pub name: String,
     pub endpoint: Option<String>,
     pub region: String,
-    pub credentials: AwsCredentialProvider,
-    pub client: ClientOptions,
+    /// The store that sends checksums in place of signed payloads, once it is known whether that is safe.
+    pub checksummed: tokio::sync::OnceCell<Option<Arc<dyn ObjectStore>>>,
+    prefix: Path,
+    credentials: AwsCredentialProvider,
+    client: ClientOptions,
 }
 
 impl Bucket {
@@ -99,8 +105,8 @@ async fn open_remote(scheme: &str, rest: &str, s3_endpoint: Option<&str>) -> Res
             (Box::new(builder.with_client_options(client()).build().map_err(text)?), Kind::Other)
         }
         _ => {
-            let s3 = S3::from_environment(name, s3_endpoint).await?;
-            (Box::new(s3.builder().build().map_err(text)?), Kind::S3(s3.into()))
+            let s3 = S3::from_environment(name, prefix, s3_endpoint).await?;
+            return Ok((s3.store(false).map_err(text)?, format!("{scheme}://{rest}"), Kind::S3(s3.into())));
         }
     };
     Ok((Arc::new(PrefixStore::new(store, prefix)), format!("{scheme}://{rest}"), kind))
@@ -123,7 +129,7 @@ fn retry() -> RetryConfig {
 }
 
 impl S3 {
-    async fn from_environment(name: &str, endpoint: Option<&str>) -> Result<Self, String> {
+    async fn from_environment(name: &str, prefix: Path, endpoint: Option<&str>) -> Result<Self, String> {
         let from_variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let endpoint = endpoint
             .map(String::from)
@@ -145,20 +151,45 @@ impl S3 {
         let endpoint = endpoint.as_deref().or(config.endpoint_url()).map(parse_endpoint).transpose()?;
         let chain = config.credentials_provider().ok_or("the AWS credential chain is not available")?;
         let client = client().with_allow_http(endpoint.as_ref().is_some_and(|url| url.starts_with("http://")));
-        Ok(Self { name: name.into(), endpoint, region, credentials: Arc::new(ChainCredentials::new(chain)), client })
+        let credentials = Arc::new(ChainCredentials::new(chain));
+        Ok(Self { name: name.into(), endpoint, region, checksummed: Default::default(), prefix, credentials, client })
     }
 
-    fn builder(&self) -> AmazonS3Builder {
-        let builder = AmazonS3Builder::new()
+    pub fn store(&self, is_checksummed: bool) -> object_store::Result<Arc<dyn ObjectStore>> {
+        let mut builder = AmazonS3Builder::new()
             .with_bucket_name(&self.name)
             .with_region(&self.region)
             .with_credentials(self.credentials.clone())
             .with_client_options(self.client.clone())
             .with_retry(retry());
-        match &self.endpoint {
-            Some(endpoint) => builder.with_endpoint(endpoint),
-            None => builder,
+        if let Some(endpoint) = &self.endpoint {
+            builder = builder.with_endpoint(endpoint);
         }
+        if is_checksummed {
+            builder = builder.with_unsigned_payload(true).with_checksum_algorithm(Checksum::CRC64NVME);
+        }
+        Ok(Arc::new(PrefixStore::new(builder.build()?, self.prefix.clone())))
+    }
+
+    /// A signed PUT of an object, or with no key of the bucket itself.
+    pub async fn put_raw(
+        &self,
+        key: Option<&str>,
+        headers: &[(&str, &str)],
+        body: String,
+    ) -> Result<http::StatusCode, RawError> {
+        let amazon = || format!("https://s3.{}.amazonaws.com", self.region);
+        let mut url = Url::parse(&format!("{}/{}", self.endpoint.clone().unwrap_or_else(amazon), self.name))?;
+        if let Some(key) = key {
+            let parts = self.prefix.as_ref().split('/').chain(key.split('/')).filter(|part| !part.is_empty());
+            url.path_segments_mut().map_err(|()| "the endpoint cannot have a path")?.extend(parts);
+        }
+        let request = http::Request::put(url.as_str()).header("content-length", body.len());
+        let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+        let mut request = request.body(body.into())?;
+        let credential = self.credentials.get_credential().await?;
+        AwsAuthorizer::new(&credential, "s3", &self.region).try_authorize(&mut request, None)?;
+        Ok(ReqwestConnector::default().connect(&self.client)?.execute(request).await?.status())
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Keys are relative to the bucket URL. After `Unavailable`, a write may have happened, or may happen yet.
 
+mod checksum;
 mod connect;
 mod credentials;
 mod diagnosis;

@@ -4,10 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::TryStreamExt;
-use object_store::aws::AwsAuthorizer;
-use object_store::client::{HttpConnector, ReqwestConnector};
 
-use super::connect::{DEFAULT_REGION, S3};
+use super::connect::{DEFAULT_REGION, RawError, S3};
 use super::writer::STAGING;
 use super::{Bucket, Kind};
 use crate::TierError;
@@ -15,7 +13,7 @@ use crate::TierError;
 /// A person is waiting for the first answer.
 const FIRST_ANSWER: Duration = Duration::from_secs(5);
 const PROBE_RETRIES: usize = 8;
-const PROBE_PREFIX: &str = "probe";
+pub(super) const PROBE_PREFIX: &str = "probe";
 
 impl Bucket {
     /// Fails within seconds unless the bucket answers.
@@ -86,20 +84,15 @@ async fn retried<F: Future<Output = Result<(), TierError>>>(request: impl Fn() -
 }
 
 impl S3 {
-    async fn create_bucket(&self) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-        let Self { name, region, .. } = self;
-        let endpoint = self.endpoint.clone().unwrap_or_else(|| format!("https://s3.{region}.amazonaws.com"));
+    async fn create_bucket(&self) -> Result<(), RawError> {
+        let region = &self.region;
         let mut body = String::new();
         if region != DEFAULT_REGION {
             body = format!(
                 "<CreateBucketConfiguration><LocationConstraint>{region}</LocationConstraint></CreateBucketConfiguration>"
             );
         }
-        let mut request =
-            http::Request::put(format!("{endpoint}/{name}")).header("content-length", body.len()).body(body.into())?;
-        let credential = self.credentials.get_credential().await?;
-        AwsAuthorizer::new(&credential, "s3", region).try_authorize(&mut request, None)?;
-        let status = ReqwestConnector::default().connect(&self.client)?.execute(request).await?.status();
+        let status = self.put_raw(None, &[], body).await?;
         // On a conflict someone else has just created it, and the probe that follows tells whether it is usable.
         if status.is_success() || status == http::StatusCode::CONFLICT {
             Ok(())

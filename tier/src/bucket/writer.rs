@@ -90,7 +90,8 @@ impl ObjectWriter {
         let multipart = match self.multipart.take() {
             Some(multipart) => multipart,
             None => {
-                let store = bucket.writable()?;
+                bucket.writable()?;
+                let store = bucket.bulk_store().await;
                 bucket.stats().puts.fetch_add(1, Relaxed);
                 bucket.timed(&key, 0, store.put_multipart(&Path::from(self.target()))).await?
             }

@@ -63,6 +63,12 @@ impl Draft {
         name
     }
 
+    /// Takes over `other`'s objects, for one commit that lists both's.
+    pub(super) fn absorb(&mut self, mut other: Self) {
+        self.keys.append(&mut other.keys);
+        other.end_commit();
+    }
+
     /// From here on a manifest may come to list the objects, whatever the commit reports.
     pub(super) fn begin_commit(&mut self) {
         self.keys.clear();

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::future::join_all;
 use tierlog_hot::batch::Header;
 use tierlog_hot::{Aborted, LogError, Region, Segment, Wait};
 
@@ -11,6 +12,10 @@ use crate::{NewSegment, TierError, blocking};
 
 /// How much of a segment is read from disk at a time.
 const READ_BYTES: usize = 1 << 20;
+/// A backlog of small segments shares commits, each for at most this many segments and bytes.
+const RUN_SEGMENTS: usize = 65;
+const RUN_BYTES: u64 = 8 << 20;
+const PARALLEL_SEGMENTS: usize = 8;
 
 impl TieredLog {
     /// Bytes in sealed segments that the bucket lacks.
@@ -26,25 +31,35 @@ impl TieredLog {
         self.manifest().end_offset.max(self.start_offset())
     }
 
-    /// Uploads and commits the next sealed segment that ends at or below `stable_offset`. Returns its size, if any.
+    /// Uploads and commits the next sealed segment that ends at or below `stable_offset`, or the next few if they are
+    /// small. Returns their size, if there were any.
     pub async fn upload_next(self: &Arc<Self>, stable_offset: i64) -> Result<Option<u64>, TierError> {
         if self.next_to_upload(stable_offset).is_none() {
             return Ok(None);
         }
         let mut writer = self.writer.lock().await;
         let current = self.claim_with(&mut writer).await?;
-        let Some((segment, from)) = self.next_to_upload(stable_offset) else { return Ok(None) };
-        let end_offset = segment.extent().end_offset;
-        let NewSegment { entry, draft } = match self.upload(segment, from).await {
+        let Some((from, run)) = self.next_to_upload(stable_offset) else { return Ok(None) };
+        // The first goes alone, so that a bucket in trouble gets one request.
+        let NewSegment { entry, mut draft } = match self.upload(run[0].clone(), from).await {
             // The segment has been deleted meanwhile, and its files with it.
-            Err(TierError::Local(_)) if self.start_offset() >= end_offset => return Ok(Some(0)),
+            Err(TierError::Local(_)) if self.start_offset() >= run[0].extent().end_offset => return Ok(Some(0)),
             uploaded => uploaded?,
         };
-
-        let bytes = entry.bytes;
         let mut editor = Editor::new(&self.tier, &self.folder, &current);
-        editor.manifest.last_epoch = self.hot().epochs().epoch_at(end_offset - 1);
         editor.append(entry);
+        // A failure ends the run. If it lasts, the next call begins with that segment and reports it.
+        'run: for group in run[1..].chunks(PARALLEL_SEGMENTS) {
+            let uploads = group.iter().map(|segment| self.upload(segment.clone(), segment.base_offset()));
+            for uploaded in join_all(uploads).await {
+                let Ok(uploaded) = uploaded else { break 'run };
+                editor.append(uploaded.entry);
+                draft.absorb(uploaded.draft);
+            }
+        }
+
+        let bytes = editor.manifest.bytes() - current.bytes();
+        editor.manifest.last_epoch = self.hot().epochs().epoch_at(editor.manifest.end_offset - 1);
         // Records deleted before they were uploaded leave a hole, which must lie below the start.
         if from > current.end_offset {
             editor.start_at(from).await?;
@@ -53,19 +68,29 @@ impl TieredLog {
         Ok(Some(bytes))
     }
 
-    /// The segment, and the offset in it to start from.
-    fn next_to_upload(&self, stable_offset: i64) -> Option<(Arc<Segment>, i64)> {
+    /// The offset to start from, and the segments for one commit.
+    fn next_to_upload(&self, stable_offset: i64) -> Option<(i64, Vec<Arc<Segment>>)> {
         // Eviction follows the start, so that is read under the local log's lock.
-        let mut hot = self.hot();
+        let hot = self.hot();
         let (from, limit) = (self.upload_offset().max(hot.start_offset()), hot.sealed_offset().min(stable_offset));
-        let segment = (from < limit).then(|| hot.segment_at(from))??;
-        (segment.extent().end_offset <= limit).then_some((segment, from))
+        let (mut run, mut bytes) = (Vec::new(), 0);
+        for segment in hot.sealed_from(from).take(RUN_SEGMENTS) {
+            let extent = segment.extent();
+            bytes += extent.bytes;
+            if extent.end_offset > limit || (bytes > RUN_BYTES && !run.is_empty()) {
+                break;
+            }
+            run.push(segment.clone());
+        }
+        (!run.is_empty()).then_some((from, run))
     }
 
     /// Uploads `segment` from the batch that holds `from`, verifying every batch on the way.
     async fn upload(&self, segment: Arc<Segment>, from: i64) -> Result<NewSegment, TierError> {
         let extent = segment.extent();
         let aborted = Aborted::overlapping(self.hot().aborts(), from..extent.end_offset).copied().collect();
+        // Marks it as open, so that its files are closed again.
+        self.hot().segment_at(from);
         let (region, state) = blocking(move || {
             let region = segment.locate(from..extent.end_offset, usize::MAX, true, Wait::ForDisk)?;
             Ok::<_, LogError>((region, segment.state_at_end()?))

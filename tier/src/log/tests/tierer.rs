@@ -34,7 +34,7 @@ async fn an_upload_without_an_answer_times_out_shows_as_backlog_and_is_retried()
 async fn a_kill_at_any_request_loses_nothing_and_leaves_nothing() {
     for requests in 1.. {
         let mut rig = Rig::new(0);
-        let records = rig.fill(6);
+        let records = rig.fill(12);
         rig.store.die_after(requests);
         let outcome = rig.upload().await;
         rig.evict();
