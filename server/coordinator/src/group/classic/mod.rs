@@ -83,6 +83,7 @@ impl Member {
     }
 
     fn refuse_parked(&mut self, step: &mut Step, id: &str, code: ResponseError) {
+        let id = if code == ResponseError::UnknownMemberId { "" } else { id };
         self.parked_join.take().into_iter().for_each(|ticket| refuse_join(step, ticket, id, code));
         self.parked_sync.take().into_iter().for_each(|ticket| refuse_sync(step, ticket, code));
     }

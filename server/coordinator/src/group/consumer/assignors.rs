@@ -8,10 +8,8 @@ use super::Partitions;
 use crate::group::Assignor;
 
 pub struct Applicant<'a> {
-    /// Orders the members for `range`: the instance id if there is one, as it outlives a restart.
-    pub name: &'a str,
+    pub instance_id: Option<&'a str>,
     pub topics: BTreeSet<Uuid>,
-    /// No partition may be in two of these.
     pub previous: &'a Partitions,
 }
 
@@ -26,7 +24,8 @@ pub fn assign(assignor: Assignor, applicants: &[Applicant<'_>], counts: &BTreeMa
 /// Cuts each topic into runs, so that topics of equal size and audience are cut alike and can be joined.
 fn range(applicants: &[Applicant<'_>], counts: &BTreeMap<Uuid, i32>) -> Vec<Partitions> {
     let mut order: Vec<_> = (0..applicants.len()).collect();
-    order.sort_by_key(|member| applicants[*member].name);
+    // Static members come first, by the id that outlives their restarts.
+    order.sort_by_key(|member| (applicants[*member].instance_id.is_none(), applicants[*member].instance_id));
     let mut audiences: BTreeMap<Uuid, Vec<usize>> = BTreeMap::new();
     for member in order {
         applicants[member].topics.iter().for_each(|topic| audiences.entry(*topic).or_default().push(member));

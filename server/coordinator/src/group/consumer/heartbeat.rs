@@ -176,6 +176,7 @@ impl Consumer {
         }
         let mut member: Member = known.unwrap_or_default();
         let has_resubscribed = (&member.details.topics, &member.details.regex) != (&details.topics, &details.regex);
+        let has_vote = details.classic.is_none();
         member.details = details;
         if is_stored && member.current.epoch != AWAY_EPOCH {
             turn.write(Key::Member(id), Some(member.details.encode()));
@@ -184,7 +185,7 @@ impl Consumer {
             member.store(turn, id);
         }
         self.members.insert(id.into(), member);
-        Ok(has_resubscribed || assignor != self.assignor(turn.config))
+        Ok(has_resubscribed || has_vote && assignor != self.assignor(turn.config))
     }
 
     fn check_room(&self, turn: &Turn<'_>, seat: &str, id: &str, details: &Details) -> Result<(), Denial> {

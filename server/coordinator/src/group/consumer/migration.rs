@@ -227,7 +227,10 @@ impl Consumer {
             Some((id.clone(), member))
         });
         let mut classic = Classic {
-            phase: Phase::Syncing,
+            // It is stable if a static member has changed its protocol in place.
+            phase: if self.state() == "Stable" { Phase::Stable } else { Phase::Syncing },
+            since_ms: self.target_ms,
+            leader: self.members.keys().next().cloned(),
             // Members that were up to date before the last change keep a valid generation, and can commit.
             generation: self.members.values().map(|member| member.current.epoch).max()?,
             protocol_type: PROTOCOL_TYPE.into(),

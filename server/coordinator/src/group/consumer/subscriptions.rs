@@ -133,11 +133,14 @@ impl Consumer {
             return;
         }
         let mut counts = BTreeMap::new();
-        let applicants = self.members.iter().map(|(id, member)| {
+        let applicants = self.members.values().map(|member| {
             let topics = self.topics_of(&member.details).filter_map(|name| turn.catalog.by_name.get(name));
             let topics = topics.inspect(|topic| _ = counts.insert(topic.id, topic.partitions)).map(|topic| topic.id);
-            let name = member.details.instance_id.as_ref().unwrap_or(id);
-            Applicant { name, topics: topics.collect(), previous: &member.target }
+            Applicant {
+                instance_id: member.details.instance_id.as_deref(),
+                topics: topics.collect(),
+                previous: &member.target,
+            }
         });
         let applicants: Vec<_> = applicants.collect();
         let targets = assignors::assign(self.assignor(turn.config), &applicants, &counts);

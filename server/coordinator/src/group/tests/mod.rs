@@ -1,1 +1,7 @@
-
+mod clients;
+mod host;
+mod limits;
+mod offsets;
+mod records;
+mod simulation;
+mod timers;

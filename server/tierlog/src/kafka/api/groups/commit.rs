@@ -1,5 +1,7 @@
 //! Committing and deleting offsets.
 
+use std::collections::BTreeMap;
+
 use tierlog_broker::Refusal;
 use tierlog_coordinator::group::{Commit, Committed, Committer};
 use tierlog_wire::ResponseError;
@@ -26,7 +28,7 @@ macro_rules! offsets {
             let name = &topic.name[..topic.name.floor_char_boundary(MAX_TOPIC_NAME_BYTES)];
             topic.partitions.iter().map(move |row| {
                 let metadata = row.committed_metadata.as_deref().unwrap_or_default().into();
-                let (offset, leader_epoch) = (row.committed_offset, row.committed_leader_epoch.max(-1));
+                let (offset, leader_epoch) = (row.committed_offset, row.committed_leader_epoch);
                 (name.to_owned(), row.partition_index, Committed { offset, leader_epoch, metadata, at_ms })
             })
         }))
@@ -36,13 +38,15 @@ macro_rules! offsets {
 /// The rows of a response, given a code for each partition of the request.
 macro_rules! rows {
     ($request:expr, $codes:expr, $topic:ident, $partition:ident) => {{
-        let mut codes = $codes.into_iter();
-        Vec::from_iter($request.topics.into_iter().map(|topic| {
-            let rows = topic.partitions.iter().zip(codes.by_ref()).map(|(row, code)| {
-                $partition::default().with_partition_index(row.partition_index).with_error_code(code_of(&code))
-            });
-            $topic::default().with_partitions(rows.collect()).with_name(topic.name)
-        }))
+        let (mut codes, mut topics) = ($codes.into_iter(), BTreeMap::<_, Vec<_>>::new());
+        for topic in $request.topics.into_iter().filter(|topic| !topic.partitions.is_empty()) {
+            topics.entry(topic.name).or_default().extend(topic.partitions.iter().zip(codes.by_ref()).map(
+                |(row, code)| {
+                    $partition::default().with_partition_index(row.partition_index).with_error_code(code_of(&code))
+                },
+            ));
+        }
+        topics.into_iter().map(|(name, rows)| $topic::default().with_name(name).with_partitions(rows)).collect()
     }};
 }
 
