@@ -36,11 +36,12 @@ def broker(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator[Tierlog | Kafka]:
     directory = tmp_path_factory.mktemp("broker")
+    settings = {"group.initial.rebalance.delay.ms": 0}
     if request.config.getoption("--against-kafka", False):
-        with Kafka(directory, {"log.retention.ms": -1}) as kafka:
+        with Kafka(directory, settings | {"log.retention.ms": -1}) as kafka:
             yield kafka
     else:
-        with Tierlog(directory, request.getfixturevalue("minio").bucket()) as server:
+        with Tierlog(directory, request.getfixturevalue("minio").bucket(), settings) as server:
             yield server
             assert "panicked" not in server.logs()
 

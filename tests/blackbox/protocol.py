@@ -3,6 +3,8 @@
 import uuid
 from typing import Any
 
+import pytest
+
 from harness.codec import Message
 from harness.errors import Error
 from harness.raw import RawClient, checked, only
@@ -29,10 +31,36 @@ SERVED = {
     "CreatePartitions": range(4),
     "IncrementalAlterConfigs": range(2),
     "DescribeCluster": range(3),
+    "DescribeTopicPartitions": range(1),
+    "AlterReplicaLogDirs": range(1, 3),
+    "ListPartitionReassignments": range(1),
+    "DescribeAcls": range(1, 4),
+    "JoinGroup": range(10),
+    "SyncGroup": range(6),
+    "Heartbeat": range(5),
+    "LeaveGroup": range(6),
+    "DescribeGroups": range(7),
+    "ListGroups": range(6),
+    "DeleteGroups": range(3),
+    "OffsetDelete": range(1),
+    "ConsumerGroupHeartbeat": range(2),
+    "ConsumerGroupDescribe": range(2),
+    "AddPartitionsToTxn": range(6),
+    "AddOffsetsToTxn": range(5),
+    "TxnOffsetCommit": range(6),
+    "EndTxn": range(6),
+    "WriteTxnMarkers": range(1, 2),
+    "DescribeProducers": range(1),
+    "DescribeTransactions": range(1),
+    "ListTransactions": range(3),
 }
 
 NOT_ASKED = -(2**31)
 UNKNOWN_ID = uuid.UUID(int=77)
+
+
+def each_version(api: str) -> pytest.MarkDecorator:
+    return pytest.mark.parametrize("version", SERVED[api])
 
 
 def reply(**fields: Any) -> Message:

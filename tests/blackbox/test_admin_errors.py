@@ -210,20 +210,11 @@ def test_describe_cluster_errors(raw, endpoint_type, error):
         assert_reply(raw.call("DescribeCluster", version, endpoint_type=endpoint_type), expected)
 
 
-@pytest.mark.parametrize(
-    ("key_type", "error"),
-    [
-        (9, Error.INVALID_REQUEST),
-        pytest.param(1, lambda error: error > 0, marks=pytest.mark.unlike_kafka, id="transaction"),
-    ],
-)
-def test_find_coordinator_errors(raw, key_type, error):
+def test_find_coordinator_of_an_unknown_kind(raw):
     nobody = {"node_id": -1, "host": "", "port": -1, "error_message": optional_text}
-    row = nobody | {"key": "k", "error_code": error}
+    row = nobody | {"key": "k", "error_code": Error.INVALID_REQUEST}
     for version in range(1, SERVED["FindCoordinator"].stop):
-        answer = raw.call(
-            "FindCoordinator", version, key_type=key_type, key="k", coordinator_keys=["k"]
-        )
+        answer = raw.call("FindCoordinator", version, key_type=9, key="k", coordinator_keys=["k"])
         assert_reply(answer, reply(**row, coordinators=[row]), f"v{version}")
 
 

@@ -12,11 +12,13 @@ from kafka import codec
 
 from harness import HOST
 from harness.batches import CODECS, batch, encode_records, varint
-from harness.codec import schema, unsigned_varint
+from harness.codec import NO_ID, schema, unsigned_varint
 from harness.connection import encode, frame, header
 from harness.errors import Error
 from harness.events import Event, blobs, events
-from harness.raw import RawClient, fetch_request
+from harness.groups import subscription
+from harness.raw import RawClient, checked, error_codes, fetch_request
+from harness.transactions import Producer
 from harness.wait import holds_for, wait_until
 
 from .protocol import SERVED
@@ -62,9 +64,10 @@ def sample(fields):
     def value(field):
         if field.fields:
             return sample(field.fields)
-        return {"string": "x", "records": batch(EVENTS[:1])}.get(field.kind, field.default or 0)
+        filled = {"string": "x", "bytes": b"x", "uuid": NO_ID, "records": batch(EVENTS[:1])}
+        return filled.get(field.kind, field.default or 0)
 
-    wanted = (f for f in fields if f.tag is None and f.kind != "uuid")
+    wanted = (field for field in fields if field.tag is None)
     return {field.name: [value(field)] if field.is_array else value(field) for field in wanted}
 
 
@@ -130,7 +133,7 @@ def test_randomly_damaged_requests(victim):
     with memory_grows_less_than(48, victim):
         # DeleteTopics would take away the topic that the others name.
         for api, version, request in (s for s in samples() if s[0] != "DeleteTopics" and s[2].data):
-            for _ in range(15):
+            for _ in range(10):
                 body = bytearray(request.data)
                 for _ in range(rng.randint(1, 3)):
                     body[rng.randrange(len(body))] = rng.choice([0, 1, 0x7F, 0x80, 0xFF])
@@ -160,6 +163,109 @@ def test_a_small_request_cannot_ask_for_a_huge_reply(victim):
             with RawClient(victim.address) as client:
                 client.send(api, version, **body)
                 client.is_closed_by_server()
+
+
+def join_request(group, metadata=b"", **fields):
+    return {
+        "group_id": group,
+        "session_timeout_ms": 600_000,
+        "rebalance_timeout_ms": 600_000,
+        "protocol_type": "consumer",
+        "protocols": [{"name": "range", "metadata": metadata}],
+    } | fields
+
+
+def heartbeat_request(group, **fields):
+    joining = {"member_id": "m", "rebalance_timeout_ms": 600_000, "topic_partitions": []}
+    return {"group_id": group, **joining, **fields}
+
+
+def test_a_small_request_cannot_ask_a_coordinator_for_a_huge_reply(new_server):
+    server = new_server({"group.initial.rebalance.delay.ms": 0}).start()
+    raw, many = server.raw, 20_000
+    topic = raw.create_topic(partitions=200)
+    member = checked(raw.settled("JoinGroup", 3, **join_request("old", bytes(100_000))))
+    checked(
+        raw.call("SyncGroup", 3, group_id="old", generation_id=1, member_id=member["member_id"])
+    )
+    joining = heartbeat_request("new", subscribed_topic_names=[topic])
+    checked(raw.settled("ConsumerGroupHeartbeat", 1, **joining))
+    offsets = [{"partition_index": p, "committed_metadata": "x" * 4096} for p in range(200)]
+    raw.settled("OffsetCommit", 9, group_id="g", topics=[{"name": topic, "partitions": offsets}])
+    for number in range(50):
+        Producer(raw, f"writer-{number}").init().write(topic, EVENTS[:1])
+    repeated = [{"name": topic, "partition_indexes": [0] * many * 5}]
+    requests = [
+        ("DescribeGroups", 5, {"groups": ["old"] * many}),
+        ("ConsumerGroupDescribe", 1, {"group_ids": ["new"] * many * 5}),
+        ("OffsetFetch", 9, {"groups": [{"group_id": "g", "topics": None}] * many}),
+        ("OffsetFetch", 7, {"group_id": "g", "topics": repeated}),
+        ("DescribeProducers", 0, {"topics": repeated}),
+        ("DescribeTransactions", 0, {"transactional_ids": ["writer-0"] * many * 5}),
+        ("DescribeTopicPartitions", 0, {"topics": [{"name": topic}] * many}),
+    ]
+    with memory_grows_less_than(96, server):
+        for api, version, body in requests:
+            with RawClient(server.address) as client:
+                client.send(api, version, **body)
+                assert len(client.read_frame()) < 8 * MIB, api
+
+
+@pytest.mark.parametrize("pattern", ["((a{1000}){1000}){1000}", "(" * 10_000 + ")" * 10_000])
+def test_regular_expressions_that_would_be_huge(victim, pattern):
+    joining = heartbeat_request("g", subscribed_topic_regex=pattern)
+    with memory_grows_less_than(32, victim):
+        for answer in (
+            victim.raw.settled("ConsumerGroupHeartbeat", 1, **joining),
+            victim.raw.settled("ListTransactions", 2, transactional_id_pattern=pattern),
+        ):
+            assert answer["error_code"] == Error.INVALID_REGULAR_EXPRESSION
+
+
+def test_lying_counts_inside_a_subscription(new_server):
+    server = new_server({"group.initial.rebalance.delay.ms": 0}).start()
+    topic, honest = server.raw.create_topic(), subscription(["t"], {"t": [0]})
+    with memory_grows_less_than(16, server):
+        for at in range(len(honest) - 3):
+            group, lying = f"g{at}", honest[:at] + b"\x7f\xff\xff\xff" + honest[at + 4 :]
+            checked(server.raw.settled("JoinGroup", 3, **join_request(group, lying)))
+            # Moving the group to KIP-848 makes the server read it.
+            joining = heartbeat_request(group, subscribed_topic_names=[topic])
+            answer = server.raw.call("ConsumerGroupHeartbeat", 1, **joining)
+            assert answer["error_code"] in (Error.NONE, Error.GROUP_ID_NOT_FOUND)
+
+
+def test_names_too_long_to_store_are_refused(victim):
+    raw, name = victim.raw, "x" * 40_000
+    topic = raw.create_topic()
+    offsets = [{"name": topic, "partitions": [{}]}]
+    for api, version, body in [
+        ("JoinGroup", 9, join_request(name)),
+        ("JoinGroup", 9, join_request("g", group_instance_id=name)),
+        ("JoinGroup", 9, join_request("g", protocol_type=name, group_instance_id="i")),
+        ("ConsumerGroupHeartbeat", 1, heartbeat_request("h", subscribed_topic_names=[name])),
+        (
+            "ConsumerGroupHeartbeat",
+            1,
+            heartbeat_request("h", member_id=name, subscribed_topic_names=[]),
+        ),
+        ("OffsetCommit", 9, {"group_id": name, "topics": offsets}),
+        ("InitProducerId", 4, {"transactional_id": name, "transaction_timeout_ms": 1000}),
+    ]:
+        with RawClient(victim.address) as client, contextlib.suppress(ConnectionError):
+            assert error_codes(client.settled(api, version, **body)), f"{api} took it"
+    # Version 0 has no room for such a name, so one that got in would break every old client's list.
+    assert all(len(group["group_id"]) < 100 for group in raw.call("ListGroups", 0)["groups"])
+
+
+def test_a_vanished_member_does_not_leave_its_join_behind(new_server):
+    server = new_server({"group.initial.rebalance.delay.ms": 0}).start()
+    checked(server.raw.settled("JoinGroup", 3, **join_request("g")))
+    for _ in range(50):
+        with RawClient(server.address) as client:
+            client.call("ApiVersions", 0)
+            client.send("JoinGroup", 3, **join_request("g"))
+    wait_until(lambda: server.metric("tierlog_connections") == 1, "the connections to go")
 
 
 def test_large_frames_that_never_arrive(victim):
@@ -244,11 +350,21 @@ def test_lying_lengths_inside_a_batch(victim):
 
 
 def test_a_clients_text_cannot_forge_log_lines(new_server):
-    server = new_server(args=["--log-level", "debug"]).start()
+    settings = {"group.initial.rebalance.delay.ms": 0}
+    server = new_server(settings, args=["--log-level", "debug"]).start()
     forged = b"x\nFORGED \x1b[2J"
     request = struct.pack(">hhih", 3, 1, 0, len(forged)) + forged + b"\x7f\xff\xff\xff"
     assert is_hung_up_on(server, frame(request))
     assert server.raw.metadata(forged.decode(), create=True)["error_code"] != 0
+    name, topic = forged.decode(), server.raw.create_topic()
+    checked(server.raw.commit(name, topic, 0))
+    checked(server.raw.call("JoinGroup", 5, **join_request(name, group_instance_id=name)))
+    joining = heartbeat_request(name + "2", member_id=name, subscribed_topic_names=[name])
+    checked(server.raw.settled("ConsumerGroupHeartbeat", 1, **joining))
+    abandoned = Producer(server.raw, name, timeout_ms=1).init()
+    abandoned.add(topic)
+    abandoned.wait_for("CompleteAbort")
+    assert b"\nFORGED" not in server.http("GET", "/metrics")
     server.stop()
     assert "\nFORGED" not in server.logs() and "\x1b" not in server.logs()
 

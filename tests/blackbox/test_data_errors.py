@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from harness.batches import CODECS, batch, varint
+from harness.batches import CODECS, CONTROL, TRANSACTIONAL, batch, varint
 from harness.codec import NO_ID
 from harness.errors import Error
 from harness.events import Event, events
@@ -34,7 +34,7 @@ BAD_BATCHES = {
     "count huge": (batch(EVENTS, count=2**31 - 1), Error.INVALID_RECORD),
     "last offset delta": (batch(EVENTS, last_offset_delta=3), Error.INVALID_RECORD),
     "record length": (batch(EVENTS[:1], payload=varint(2**20) + b"abc"), Error.INVALID_RECORD),
-    "control flag": (batch(EVENTS, flags=32), Error.INVALID_RECORD),
+    "control flag": (batch(EVENTS, flags=CONTROL), Error.INVALID_RECORD),
     "no sequence": (batch(EVENTS, producer_id=5, epoch=0), Error.INVALID_RECORD),
     "too large": (batch([Event(b"", bytes(1 << 20), 1)]), Error.MESSAGE_TOO_LARGE),
 }
@@ -86,8 +86,10 @@ def test_an_unreadable_batch_is_blamed_on_the_batch(raw, topic, data):
 
 
 def test_a_transactional_batch_outside_a_transaction_is_refused(raw, topic):
-    data = batch(EVENTS, flags=16, producer_id=raw.new_producer_id(), epoch=0, sequence=0)
-    assert_produce_refused(raw, topic, data, lambda error: error > 0)
+    data = batch(
+        EVENTS, flags=TRANSACTIONAL, producer_id=raw.new_producer_id(), epoch=0, sequence=0
+    )
+    assert_produce_refused(raw, topic, data, Error.TRANSACTIONAL_ID_AUTHORIZATION_FAILED)
     assert raw.offset(topic, -1) == 0
 
 
@@ -235,11 +237,10 @@ def test_offset_for_leader_epoch_errors(raw, topic):
     [
         ({"transactional_id": ""}, 0, Error.INVALID_REQUEST),
         ({"transactional_id": None, "producer_id": 4}, 3, Error.INVALID_REQUEST),
-        pytest.param(
-            {"transactional_id": "t", "transaction_timeout_ms": 1000},
+        (
+            {"transactional_id": "t", "transaction_timeout_ms": 900_001},
             0,
-            lambda error: error > 0,
-            marks=pytest.mark.unlike_kafka,
+            Error.INVALID_TRANSACTION_TIMEOUT,
         ),
     ],
 )

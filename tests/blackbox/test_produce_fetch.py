@@ -1,7 +1,6 @@
 """Produce and Fetch, seen from a bare connection."""
 
 import random
-import select
 import time
 
 import pytest
@@ -18,8 +17,8 @@ EVENTS = list(events(200))
 FOREVER_MS = 600_000
 
 
-def is_silent(client, seconds=0.2):
-    return not select.select([client.socket], [], [], seconds)[0]
+def is_silent(client):
+    return not client.has_reply(0.2)
 
 
 @pytest.mark.parametrize("codec", CODECS)

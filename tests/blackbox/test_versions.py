@@ -1,4 +1,7 @@
-"""Every advertised version of every API makes a round trip, and every field is checked."""
+"""Every advertised version of every API makes a round trip, and every field is checked.
+
+Those of group members and transactions are in test_versions_coordinators.py.
+"""
 
 import os
 import struct
@@ -14,13 +17,9 @@ from harness.expect import assert_reply, blank, optional_text
 from harness.raw import SET, TOPIC, config_entries, only
 from harness.wait import wait_until
 
-from .protocol import NOT_ASKED, SERVED, new_group, node, reply, unique
+from .protocol import NOT_ASKED, SERVED, each_version, new_group, node, reply, unique
 
 EVENTS = list(events(10))
-
-
-def each_version(api):
-    return pytest.mark.parametrize("version", SERVED[api])
 
 
 def ranges(answer):
@@ -35,7 +34,17 @@ def test_exactly_the_tested_versions_are_advertised(raw, version):
     )
     tested = {schema(f"{api}Request", v[0]).api_key: (v[0], v[-1]) for api, v in SERVED.items()}
     assert ranges(answer) == tested | {0: (0, SERVED["Produce"][-1])}
-    assert_reply(answer, reply(api_keys=lambda keys: len(keys) == len(SERVED)))
+    features = {"group.version": 1, "transaction.version": 2}.items()
+    expected = reply(
+        api_keys=lambda keys: len(keys) == len(SERVED),
+        supported_features=[{"name": n, "min_version": v, "max_version": v} for n, v in features],
+        finalized_features_epoch=1,
+        finalized_features=[
+            {"name": n, "min_version_level": v, "max_version_level": v} for n, v in features
+        ],
+    )
+    assert_reply(answer, expected)
+    assert ("finalized_features" in answer) == (version >= 3)
 
 
 def test_api_versions_from_the_future_is_answered_in_version_0(raw):
@@ -292,6 +301,44 @@ def test_describe_log_dirs(raw, topic, version):
         "usable_bytes": lambda size: size > 0,
     }
     assert_reply(raw.call("DescribeLogDirs", version, topics=topics), reply(results=[directory]))
+
+
+@each_version("AlterReplicaLogDirs")
+def test_alter_replica_log_dirs(raw, topic, version):
+    own = only(raw.call("DescribeLogDirs", 4, topics=[])["results"])["log_dir"]
+    for path, error in [(own, 0), (own + "-missing", Error.LOG_DIR_NOT_FOUND)]:
+        dirs = [{"path": path, "topics": [{"name": topic, "partitions": [0]}]}]
+        result = {"topic_name": topic, "partitions": [{"partition_index": 0, "error_code": error}]}
+        assert_reply(raw.call("AlterReplicaLogDirs", version, dirs=dirs), reply(results=[result]))
+
+
+@each_version("DescribeTopicPartitions")
+def test_describe_topic_partitions(raw, version):
+    topic = raw.create_topic(partitions=2)
+    known = raw.metadata(topic)
+    first = only([p for p in known["partitions"] if p["partition_index"] == 0])
+    described = known | {
+        "partitions": [first | {"eligible_leader_replicas": [], "last_known_elr": []}],
+        "topic_authorized_operations": lambda operations: operations > 0,
+    }
+    answer = raw.call(
+        "DescribeTopicPartitions", version, topics=[{"name": topic}], response_partition_limit=1
+    )
+    cursor = {"topic_name": topic, "partition_index": 1}
+    assert_reply(answer, reply(topics=[described], next_cursor=cursor))
+
+
+@each_version("ListPartitionReassignments")
+def test_list_partition_reassignments(raw, version):
+    answer = raw.call("ListPartitionReassignments", version, topics=None)
+    assert_reply(answer, reply(error_message=blank, topics=[]))
+
+
+@each_version("DescribeAcls")
+def test_describe_acls(raw, version):
+    anything = {"resource_type_filter": 1, "operation": 1, "permission_type": 1}
+    expected = reply(error_code=Error.SECURITY_DISABLED, error_message=bool, resources=[])
+    assert_reply(raw.call("DescribeAcls", version, **anything), expected)
 
 
 @each_version("FindCoordinator")
