@@ -1,0 +1,42 @@
+"""A short form of tests/soak."""
+
+import pytest
+
+from soaking import checks
+from soaking.history import COPY, LEDGER, PLAIN, TABLE, History, Outcome, Place, Transaction, Write
+from soaking.run import soak
+
+
+@pytest.mark.timeout(600)
+def test_nothing_is_lost_doubled_or_reordered_by_kills_and_bucket_faults(tmp_path, minio):
+    report = soak(tmp_path, minio, kills=10, pause=1, seed=1)
+    assert report.anomalies == []
+    for figure in ("transactions committed", "transactions of the copiers", "exported rows"):
+        assert report.figures[figure] > 0
+
+
+@pytest.mark.parametrize(
+    ("read", "complaint"),
+    [
+        ([1, 2], None),
+        ([1], "missing from"),
+        ([1, 2, 2], "doubled or reordered"),
+        ([2, 1], "doubled or reordered"),
+        ([1, 2, 3], "surplus in"),
+    ],
+)
+def test_the_checks_notice(read, complaint):
+    def log(topic, numbers):
+        writes = [Write(topic, 0, b"w:%d" % number, b"v") for number in numbers]
+        return [(Place(topic, 0, offset), write) for offset, write in enumerate(writes)]
+
+    *committed, aborted = (write for _, write in log(LEDGER, [1, 2, 3]))
+    history = History(
+        transactions=[
+            Transaction(committed, Outcome.COMMITTED),
+            Transaction([aborted], Outcome.ABORTED),
+        ]
+    )
+    logs = {PLAIN: [], TABLE: [], LEDGER: log(LEDGER, read), COPY: log(COPY, read)}
+    anomalies = "\n".join(checks.check_logs(history, logs))
+    assert f"{complaint} " in anomalies if complaint else not anomalies

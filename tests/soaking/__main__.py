@@ -1,0 +1,49 @@
+"""Runs the soak, and exits with 1 if a record was lost, doubled, reordered or wrongly shown."""
+
+import argparse
+import random
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from harness.minio import Minio
+
+from .run import soak
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="tests/soak", description=__doc__)
+    parser.add_argument("--kills", type=int, default=200, help="default: %(default)s")
+    parser.add_argument(
+        "--pause", type=float, default=1.2, help="mean seconds between kills (%(default)s)"
+    )
+    parser.add_argument(
+        "--seed",
+        type=int,
+        default=random.randrange(10**6),
+        help="fixes the choices, not the timing",
+    )
+    options = parser.parse_args()
+    if options.kills < 0 or not 0 <= options.pause < 3600:
+        parser.error("--kills must be 0 or more, and --pause from 0 to 3600")
+
+    directory = Path(tempfile.mkdtemp(prefix="tierlog-soak-"))
+    print(
+        f"Seed {options.seed}. Data and logs stay in {directory} if anything is wrong.", flush=True
+    )
+    with Minio(directory / "minio") as minio:
+        report = soak(directory, minio, options.kills, options.pause, options.seed, progress=True)
+    for name, figure in report.figures.items():
+        print(f"{figure:>10,}  {name}")
+    for anomaly in report.anomalies:
+        print(f"ANOMALY: {anomaly}")
+    if report.anomalies:
+        return 1
+    print("No anomalies.")
+    shutil.rmtree(directory)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
