@@ -60,6 +60,18 @@ def test_security_is_off_and_nothing_is_reassigned(raw):
     assert checked(raw.call("ListPartitionReassignments", 0, topics=None))["topics"] == []
 
 
+def test_the_only_reassignment_is_to_where_a_partition_is(raw, topic):
+    def reassign(index, replicas):
+        topics = [{"name": topic, "partitions": [{"partition_index": index, "replicas": replicas}]}]
+        reply = checked(raw.call("AlterPartitionReassignments", 0, timeout_ms=5000, topics=topics))
+        return reply["responses"][0]["partitions"][0]["error_code"]
+
+    assert reassign(0, [1]) == Error.NONE
+    assert reassign(0, None) == Error.NO_REASSIGNMENT_IN_PROGRESS
+    assert reassign(1, [1]) == Error.UNKNOWN_TOPIC_OR_PARTITION
+    assert {reassign(0, it) for it in ([], [2], [1, 1])} == {Error.INVALID_REPLICA_ASSIGNMENT}
+
+
 def test_lag_is_a_metric_whatever_the_group_is_called(server):
     topic = server.raw.create_topic()
     server.raw.append(topic, EVENTS)

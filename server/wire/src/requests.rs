@@ -140,6 +140,9 @@ requests! {
         Array(&Struct(&[Text])), I32, Optional(&Struct(&[Text, I32])),
     ];
     AlterReplicaLogDirs(AlterReplicaLogDirsRequest) = [Array(&Struct(&[Text, Array(&TOPIC_PARTITIONS)]))];
+    AlterPartitionReassignments(AlterPartitionReassignmentsRequest) = [
+        I32, Since(1, &BOOL), Array(&Struct(&[Text, Array(&Struct(&[I32, Array(&I32)]))])),
+    ];
     ListPartitionReassignments(ListPartitionReassignmentsRequest) = [I32, Array(&TOPIC_PARTITIONS)];
     DescribeAcls(DescribeAclsRequest) = [I8, Text, I8, Text, Text, I8, I8];
 }

@@ -10,15 +10,16 @@ macro_rules! reply {
     }};
 }
 
+mod acls;
 mod cluster;
 mod configs;
 mod fetch;
 mod groups;
 mod log_dirs;
 mod metadata;
-mod monitoring;
 mod offsets;
 mod produce;
+mod reassignments;
 mod topic_partitions;
 mod topics;
 mod transactions;
@@ -82,8 +83,9 @@ pub async fn answer(
         ApiKey::DescribeLogDirs => by!(log_dirs::describe_log_dirs),
         ApiKey::AlterReplicaLogDirs => by!(log_dirs::alter_replica_log_dirs),
         ApiKey::DescribeTopicPartitions => by!(topic_partitions::describe_topic_partitions),
-        ApiKey::ListPartitionReassignments => by!(monitoring::list_partition_reassignments),
-        ApiKey::DescribeAcls => by!(monitoring::describe_acls),
+        ApiKey::AlterPartitionReassignments => by!(reassignments::alter_partition_reassignments),
+        ApiKey::ListPartitionReassignments => by!(reassignments::list_partition_reassignments),
+        ApiKey::DescribeAcls => by!(acls::describe_acls),
         ApiKey::FindCoordinator
         | ApiKey::OffsetCommit
         | ApiKey::OffsetFetch

@@ -1,3 +1,5 @@
+use std::collections::{HashMap, HashSet};
+
 use tierlog_broker::{ConfigEdit, NewTopic, Refusal};
 use tierlog_settings::Overrides;
 use tierlog_wire::ResponseError;
@@ -78,7 +80,7 @@ fn new_topic(context: &Context, wanted: &CreatableTopic) -> Result<NewTopic, Ref
     Ok(new)
 }
 
-fn check_replicas(context: &Context, replicas: &[BrokerId]) -> Result<(), Refusal> {
+pub fn check_replicas(context: &Context, replicas: &[BrokerId]) -> Result<(), Refusal> {
     let node = context.broker.node_id();
     if replicas == [BrokerId(node)] {
         return Ok(());
@@ -106,13 +108,19 @@ pub async fn delete_topics(context: &Context, request: DeleteTopicsRequest, _: i
     let broker = &context.broker;
     let named = request.topic_names.into_iter().map(|name| (Some(name), Uuid::nil()));
     let wanted = named.chain(request.topics.into_iter().map(|topic| (topic.name, topic.topic_id)));
+    let wanted: Vec<_> = wanted.collect();
+    let ids: HashSet<_> = wanted.iter().filter(|(name, _)| name.is_none()).map(|&(_, id)| id).collect();
+    // A topic that is given both by name and by id counts as repeated, and is answered under both.
+    let by_name = wanted.iter().filter(|(_, id)| id.is_nil()).filter_map(|(name, _)| broker.topic(name.as_ref()?).ok());
+    let both: Vec<_> = by_name.filter(|topic| ids.contains(&topic.id)).collect();
+    let mut aliases = HashMap::new();
+    for topic in both {
+        let full = (Some(TopicName(text(&topic.name))), topic.id);
+        aliases.extend([(full.0.clone(), Uuid::nil()), (None, topic.id)].map(|alias| (alias, full.clone())));
+    }
+    let wanted = wanted.into_iter().map(|given| aliases.get(&given).cloned().unwrap_or(given));
     let mut rows = Vec::new();
-    // A topic that is given both by name and by id is repeated too.
-    let identity = |(name, id): &(Option<TopicName>, Uuid)| match name.as_ref().map(|name| broker.topic(name)) {
-        Some(Ok(topic)) if id.is_nil() => (None, topic.id),
-        _ => (name.clone(), *id),
-    };
-    for ((name, id), is_repeated) in first_of_each(wanted, identity) {
+    for ((name, id), is_repeated) in first_of_each(wanted, Clone::clone) {
         let outcome = async {
             refuse_repeat(is_repeated)?;
             let topic = match &name {
