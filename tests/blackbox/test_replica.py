@@ -1,5 +1,8 @@
 """`serve --read-only`: a replica that follows the bucket and writes nothing there."""
 
+import itertools
+import shutil
+
 import boto3
 import confluent_kafka
 import pytest
@@ -104,6 +107,34 @@ def test_its_groups_are_its_own(server, new_replica):
     assert server.raw.committed_offsets("replay") == {(topic, 0): 250}
 
 
+def test_its_offsets_take_bounded_space_without_compaction(server, new_replica):
+    topic = with_history(server)
+    replica = new_replica()
+    replica.settings["log.roll.ms"] = 100
+    replica.start()
+    for offset in range(20):
+        checked(replica.raw.commit("replay", topic, offset))
+    wait_until(
+        lambda: not any(each["local_bytes"] for each in replica.partitions("__consumer_offsets")),
+        "the commits to give way to a checkpoint",
+    )
+    replica.restart(kill=True)
+    assert replica.raw.committed_offsets("replay") == {(topic, 0): 19}
+
+
+def test_it_follows_a_folder(new_server, tmp_path):
+    folder = ["--bucket", str(tmp_path / "folder")]
+    server = new_server(bucket=None, args=folder).start()
+    replica = new_server({"bucket.poll.interval.ms": 50}, bucket=None, args=folder + READ_ONLY)
+    replica.start()
+    topic = with_history(server)
+    wait_for_offset(replica, topic, 300)
+    assert replica.raw.read(topic) == EVENTS
+    shutil.rmtree(tmp_path / "folder")
+    for each in (server, replica):
+        assert "is empty" in each.failure()
+
+
 def test_writes_and_changes_are_refused_for_good(server, new_replica):
     topic = with_history(server, {"cleanup.policy": "compact,delete", "export.enable": "true"})
     replica = new_replica().start()
@@ -206,7 +237,8 @@ def test_it_follows_retention_and_compaction(new_server, new_replica, bucket, pr
     server.raw.append(compacted, EVENTS)
     assert server.post(f"/v1/topics/{compacted}/compact")["records_removed"] >= 300
     wait_until(lambda: replaced not in segment_keys(bucket, compacted), "the old segments to go")
-    code = wait_until(lambda: replica.raw.fetch(compacted, 0)["error_code"], "a failed fetch")
+    answers = (replica.raw.fetch(compacted, 0, max_wait_ms=50) for _ in itertools.count())
+    code = wait_until(lambda: next(answers)["error_code"], "a failed fetch")
     assert code == Error.KAFKA_STORAGE_ERROR
     behind.lift()
     wait_for_offset(replica, compacted, 600)

@@ -144,7 +144,10 @@ def test_open_transactions_end_as_they_did_on_the_lost_disk(server):
     for _ in range(2):
         raw = restore(server).raw
         assert raw.read_committed(topic) == kept
-        assert raw.stable_offset(topic) == raw.offset(topic, LATEST) == len(kept) + 10 + 2
+        assert raw.stable_offset(topic) == raw.offset(topic, LATEST)
+        written = raw.read_batches(topic, start=len(kept) + 10)
+        markers = {each.producer_id: each.marker for each in reversed(written)}
+        assert (markers[winner.id], markers[loser.id]) == ("commit", "abort")
         assert raw.committed_offsets("readers") == {(topic, 0): 5}
 
     undecided.client = raw

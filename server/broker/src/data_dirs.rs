@@ -66,7 +66,7 @@ pub(crate) fn open_all(disk: &Arc<dyn Disk>, paths: &[PathBuf]) -> Result<(Vec<A
         if owner.is_some_and(|owner| log.as_ref().is_none_or(|log| log.state().cluster_id != owner)) {
             return Err(StartError(format!(
                 "{} belongs to a tierlog service whose metadata.log is in none of the data directories; pass all of \
-                 that service's with --data-dir",
+                 that service's with --data-dir, or only empty ones with --restore",
                 dir.path.display()
             )));
         }
