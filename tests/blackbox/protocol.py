@@ -33,6 +33,7 @@ SERVED = {
     "DescribeCluster": range(3),
     "DescribeTopicPartitions": range(1),
     "AlterReplicaLogDirs": range(1, 3),
+    "AlterPartitionReassignments": range(2),
     "ListPartitionReassignments": range(1),
     "DescribeAcls": range(1, 4),
     "JoinGroup": range(10),

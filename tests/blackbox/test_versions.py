@@ -328,6 +328,19 @@ def test_describe_topic_partitions(raw, version):
     assert_reply(answer, reply(topics=[described], next_cursor=cursor))
 
 
+@each_version("AlterPartitionReassignments")
+def test_alter_partition_reassignments(raw, topic, version):
+    for replicas, error in [([1], Error.NONE), ([9], Error.INVALID_REPLICA_ASSIGNMENT)]:
+        topics = [{"name": topic, "partitions": [{"replicas": replicas}]}]
+        row = {"partition_index": 0, "error_code": error, "error_message": optional_text}
+        expected = reply(
+            allow_replication_factor_change=True,
+            error_message=blank,
+            responses=[{"name": topic, "partitions": [row]}],
+        )
+        assert_reply(raw.call("AlterPartitionReassignments", version, topics=topics), expected)
+
+
 @each_version("ListPartitionReassignments")
 def test_list_partition_reassignments(raw, version):
     answer = raw.call("ListPartitionReassignments", version, topics=None)
