@@ -4,9 +4,10 @@
 //! changed since its directory was synced has its old meaning or its new one. Directories themselves are durable.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -15,17 +16,18 @@ use parking_lot::Mutex;
 
 use crate::disk::{Disk, DiskFile, Space};
 
-type Files = BTreeMap<PathBuf, Arc<MemoryFile>>;
+type Files = BTreeMap<OsString, Arc<MemoryFile>>;
+/// By text, which compares much faster than paths do.
+type Dirs = BTreeMap<OsString, Dir>;
 
 #[derive(Debug, Default)]
 pub struct MemoryDisk {
-    names: Mutex<Names>,
+    dirs: Mutex<Dirs>,
     meter: Arc<Meter>,
 }
 
 #[derive(Debug, Default)]
-struct Names {
-    dirs: BTreeSet<PathBuf>,
+struct Dir {
     current: Files,
     durable: Files,
 }
@@ -55,17 +57,14 @@ impl MemoryDisk {
 
     /// The size of all files under `dir`.
     pub fn bytes_under(&self, dir: &Path) -> u64 {
-        under(&self.names.lock().current, dir).map(|(_, file)| file.contents.lock().0.len() as u64).sum()
-    }
-
-    /// How much of a file is sure to outlast a power cut.
-    pub fn durable_bytes(&self, path: &Path) -> u64 {
-        self.names.lock().durable.get(path).map_or(0, |file| file.contents.lock().1 as u64)
+        let dirs = self.dirs.lock();
+        let files = dirs.iter().filter(|(path, _)| Path::new(path).starts_with(dir)).flat_map(|(_, dir)| &dir.current);
+        files.map(|(_, file)| file.contents.lock().0.len() as u64).sum()
     }
 
     /// Changes a file's bytes behind tierlog's back.
     pub fn tamper(&self, path: &Path, edit: impl FnOnce(&mut Vec<u8>)) {
-        let file = self.names.lock().current[path].clone();
+        let file = self.file(path).expect("a file");
         let (bytes, synced) = &mut *file.contents.lock();
         edit(bytes);
         *synced = bytes.len();
@@ -73,22 +72,29 @@ impl MemoryDisk {
 
     /// What would be found after a power cut now. Handles to this disk do not reach the result.
     pub fn after_power_cut(&self, rng: &mut fastrand::Rng) -> Self {
-        let names = self.names.lock();
         let survivor = Self::default();
-        let mut files = Files::new();
-        for path in names.current.keys().chain(names.durable.keys()).collect::<BTreeSet<_>>() {
-            let Some(file) = if rng.bool() { &names.current } else { &names.durable }.get(path) else { continue };
-            let (mut bytes, synced) = file.contents.lock().clone();
-            bytes.truncate(rng.usize(synced..=bytes.len()));
-            // A zeroed run, as a page that was never written leaves.
-            if bytes.len() > synced && rng.bool() {
-                let start = rng.usize(synced..bytes.len());
-                bytes[start..].iter_mut().take(64).for_each(|byte| *byte = 0);
+        for (path, Dir { current, durable }) in &*self.dirs.lock() {
+            let mut files = Files::new();
+            for name in current.keys().chain(durable.keys()).collect::<BTreeSet<_>>() {
+                let Some(file) = if rng.bool() { current } else { durable }.get(name) else { continue };
+                let (mut bytes, synced) = file.contents.lock().clone();
+                bytes.truncate(rng.usize(synced..=bytes.len()));
+                // A zeroed run, as a page that was never written leaves.
+                if bytes.len() > synced && rng.bool() {
+                    let start = rng.usize(synced..bytes.len());
+                    bytes[start..].iter_mut().take(64).for_each(|byte| *byte = 0);
+                }
+                files.insert(name.clone(), survivor.new_file(bytes));
             }
-            files.insert(path.clone(), survivor.new_file(bytes));
+            survivor.dirs.lock().insert(path.clone(), Dir { current: files.clone(), durable: files });
         }
-        *survivor.names.lock() = Names { dirs: names.dirs.clone(), current: files.clone(), durable: files };
         survivor
+    }
+
+    fn file(&self, path: &Path) -> io::Result<Arc<MemoryFile>> {
+        let dirs = &mut self.dirs.lock();
+        let (files, name) = beside(dirs, path)?;
+        Ok(files.get(name).ok_or(io::ErrorKind::NotFound)?.clone())
     }
 
     fn new_file(&self, bytes: Vec<u8>) -> Arc<MemoryFile> {
@@ -97,74 +103,67 @@ impl MemoryDisk {
     }
 }
 
-fn under<'a>(files: &'a Files, dir: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a Arc<MemoryFile>)> {
-    files.range(dir.to_path_buf()..).take_while(move |(path, _)| path.starts_with(dir))
+fn key(dir: &Path) -> &OsStr {
+    dir.components().as_path().as_os_str()
+}
+
+/// The files of the directory that `path` is in, and its name there.
+fn beside<'a>(dirs: &'a mut Dirs, path: &'a Path) -> io::Result<(&'a mut Files, &'a OsStr)> {
+    let dir = path.parent().and_then(|dir| dirs.get_mut(dir.as_os_str()));
+    Ok(dir.map(|dir| &mut dir.current).zip(path.file_name()).ok_or(io::ErrorKind::NotFound)?)
 }
 
 impl Disk for MemoryDisk {
     fn open(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
-        Ok(self.names.lock().current.get(path).ok_or(io::ErrorKind::NotFound)?.clone())
+        Ok(self.file(path)?)
     }
 
     fn open_or_create(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
-        let mut names = self.names.lock();
-        if !path.parent().is_some_and(|dir| names.dirs.contains(dir)) {
-            return Err(io::ErrorKind::NotFound.into());
-        }
-        Ok(names.current.entry(path.into()).or_insert_with(|| self.new_file(Vec::new())).clone())
+        let dirs = &mut self.dirs.lock();
+        let (files, name) = beside(dirs, path)?;
+        Ok(files.entry(name.into()).or_insert_with(|| self.new_file(Vec::new())).clone())
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        let mut names = self.names.lock();
-        if names.dirs.contains(from) {
-            let moved = |path: PathBuf| path.strip_prefix(from).map_or(path.clone(), |rest| to.join(rest));
-            let Names { dirs, current, durable } = &mut *names;
-            *dirs = std::mem::take(dirs).into_iter().map(moved).collect();
-            for files in [current, durable] {
-                *files = std::mem::take(files).into_iter().map(|(path, file)| (moved(path), file)).collect();
-            }
+        let dirs = &mut *self.dirs.lock();
+        if dirs.contains_key(key(from)) {
+            let moved = |path: OsString| match Path::new(&path).strip_prefix(from) {
+                Ok(rest) => key(&to.join(rest)).into(),
+                Err(_) => path,
+            };
+            *dirs = std::mem::take(dirs).into_iter().map(|(path, dir)| (moved(path), dir)).collect();
             return Ok(());
         }
-        let file = names.current.remove(from).ok_or(io::ErrorKind::NotFound)?;
-        names.current.insert(to.into(), file);
-        Ok(())
+        let file = beside(dirs, from).map(|(files, name)| files.remove(name))?.ok_or(io::ErrorKind::NotFound)?;
+        beside(dirs, to).map(|(files, name)| drop(files.insert(name.into(), file)))
     }
 
     fn remove_file(&self, path: &Path) -> io::Result<()> {
-        self.names.lock().current.remove(path).map(drop).ok_or(io::ErrorKind::NotFound.into())
+        let removed = beside(&mut self.dirs.lock(), path).map(|(files, name)| files.remove(name))?;
+        removed.map(drop).ok_or(io::ErrorKind::NotFound.into())
     }
 
     fn create_dir_all(&self, path: &Path) -> io::Result<()> {
-        self.names.lock().dirs.extend(path.ancestors().map(PathBuf::from));
+        path.ancestors().for_each(|dir| _ = self.dirs.lock().entry(key(dir).into()).or_default());
         Ok(())
     }
 
     fn remove_dir_all(&self, dir: &Path) -> io::Result<()> {
-        let mut names = self.names.lock();
-        names.dirs.retain(|path| !path.starts_with(dir));
-        names.current.retain(|path, _| !path.starts_with(dir));
-        names.durable.retain(|path, _| !path.starts_with(dir));
+        self.dirs.lock().retain(|path, _| !Path::new(path).starts_with(dir));
         Ok(())
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
-        let names = self.names.lock();
-        names.dirs.get(dir).ok_or(io::ErrorKind::NotFound)?;
-        let children = under(&names.current, dir)
-            .map(|(path, _)| path)
-            .chain(&names.dirs)
-            .filter(|path| path.parent() == Some(dir));
-        Ok(children.filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).collect())
+        let dirs = self.dirs.lock();
+        let files = dirs.get(key(dir)).ok_or(io::ErrorKind::NotFound)?.current.keys().map(OsString::as_os_str);
+        let children = dirs.keys().map(Path::new).filter(|path| path.parent() == Some(dir)).filter_map(Path::file_name);
+        Ok(files.chain(children).map(|name| name.to_string_lossy().into()).collect())
     }
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
-        let Names { current, durable, .. } = &mut *self.names.lock();
-        let children = |files: &Files| -> Vec<_> {
-            let children = under(files, dir).filter(|(path, _)| path.parent() == Some(dir));
-            children.map(|(path, file)| (path.clone(), file.clone())).collect()
-        };
-        children(durable).iter().for_each(|(path, _)| drop(durable.remove(path)));
-        durable.extend(children(current));
+        if let Some(Dir { current, durable }) = self.dirs.lock().get_mut(key(dir)) {
+            durable.clone_from(current);
+        }
         Ok(())
     }
 

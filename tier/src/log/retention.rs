@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tierlog_hot::{AtPath, Extent};
+use tierlog_hot::{AtPath, Extent, disk};
 
 use super::TieredLog;
 use crate::TierError;
@@ -85,12 +85,17 @@ impl TieredLog {
         let offset = offset.min(self.upload_offset());
         let segments = self.hot().take_segments_below(offset);
         for segment in segments {
-            segment.remove_files()?;
-            // A power cut may undo any of the removals, and recovery accepts a gap only where the state file covers it.
-            if offset > saved.covered_offset() {
-                let dir = self.dir.lock();
-                self.tier.disk.sync_dir(&dir).at(&dir)?;
+            if offset <= saved.covered_offset() {
+                segment.remove_files()?;
+                continue;
             }
+            // The state file is behind, as on a full disk. Recovery then takes a gap for damage, and a summary without
+            // its segment too, so the order of the removals must outlast a crash.
+            let (disk, dir) = (&self.tier.disk, self.dir.lock().clone());
+            let summary = dir.join(format!("{:020}.summary", segment.base_offset()));
+            disk::allow_missing(disk.remove_file(&summary)).and_then(|()| disk.sync_dir(&dir)).at(&summary)?;
+            segment.remove_files()?;
+            disk.sync_dir(&dir).at(&dir)?;
         }
         Ok(())
     }
