@@ -12,6 +12,8 @@ from .side import Side
 
 # Longer than any scenario.
 NEVER_MS = 120_000
+# A time-out to wait for, yet long enough for a few requests on a busy machine.
+SOON_MS = 3000
 
 
 def offsets(topic: str, offset: int, partition: int = 0, **more: Any) -> list[Message]:

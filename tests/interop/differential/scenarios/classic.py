@@ -4,7 +4,17 @@ from blackbox.protocol import SERVED
 from harness.codec import Message
 from harness.groups import subscription
 
-from ..members import Member, admit, describe, form, gather, protocols, stabilise, wait_for_group
+from ..members import (
+    SOON_MS,
+    Member,
+    admit,
+    describe,
+    form,
+    gather,
+    protocols,
+    stabilise,
+    wait_for_group,
+)
 from ..side import Side
 
 
@@ -157,8 +167,8 @@ def an_unused_member_id_can_be_given_back(s: Side) -> None:
 
 def a_member_that_does_not_rejoin_is_evicted(s: Side) -> None:
     group = s.name("group")
-    form(absent := Member(s, group, rebalance_timeout_ms=1500))
-    newcomer = Member(s, group, rebalance_timeout_ms=1500).enrol()
+    form(absent := Member(s, group, rebalance_timeout_ms=SOON_MS))
+    newcomer = Member(s, group, rebalance_timeout_ms=SOON_MS).enrol()
     newcomer.join()
     stabilise(newcomer)
     absent.heartbeat()
@@ -168,7 +178,7 @@ def a_member_that_does_not_rejoin_is_evicted(s: Side) -> None:
 
 def a_leader_that_does_not_sync_is_evicted(s: Side) -> None:
     group = s.name("group")
-    leader, follower = (Member(s, group, rebalance_timeout_ms=1500) for _ in range(2))
+    leader, follower = (Member(s, group, rebalance_timeout_ms=SOON_MS) for _ in range(2))
     gather(leader, follower)
     follower.sync()
     leader.heartbeat()
@@ -177,7 +187,7 @@ def a_leader_that_does_not_sync_is_evicted(s: Side) -> None:
 
 def a_silent_member_expires(s: Side) -> None:
     group = s.name("group")
-    form(leader := Member(s, group), silent := Member(s, group, session_timeout_ms=1500))
+    form(leader := Member(s, group), silent := Member(s, group, session_timeout_ms=SOON_MS))
     wait_for_group(s, group, "PreparingRebalance", 1)
     silent.heartbeat()
     leader.heartbeat()
@@ -187,9 +197,9 @@ def a_silent_member_expires(s: Side) -> None:
 def a_waiting_member_outlasts_its_session(s: Side) -> None:
     group = s.name("group")
     form(leader := Member(s, group))
-    admit(waiting := Member(s, group, version=3, session_timeout_ms=1000), [leader])
+    admit(waiting := Member(s, group, version=3, session_timeout_ms=SOON_MS - 500), [leader])
     # Another group, with a longer session, is the clock.
-    form(clock := Member(s, s.name("group"), version=3, session_timeout_ms=1500))
+    form(clock := Member(s, s.name("group"), version=3, session_timeout_ms=SOON_MS))
     wait_for_group(s, clock.group, "Empty")
     leader.join()
     waiting.joined()

@@ -61,7 +61,6 @@ def only_changes_are_sent_in_every_version(s: Side) -> None:
 def wrong_epochs_and_ids(s: Side) -> None:
     session = _Session(s, s.topic())
     session.fetch({0: 0})
-    fields: Message
     for fields in (
         {"session_epoch": 5},
         {"session_epoch": -2},
@@ -71,7 +70,7 @@ def wrong_epochs_and_ids(s: Side) -> None:
         {"session_epoch": 1},
         {},
     ):
-        session.fetch(**fields)
+        session.fetch(None, (), **fields)
     former = session.request()
     session.fetch({0: 0}, session_epoch=0)
     s.call("Fetch", 12, **former)

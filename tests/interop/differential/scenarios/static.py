@@ -2,7 +2,17 @@
 
 from harness.groups import subscription
 
-from ..members import Member, admit, describe, form, gather, protocols, stabilise, wait_for_group
+from ..members import (
+    SOON_MS,
+    Member,
+    admit,
+    describe,
+    form,
+    gather,
+    protocols,
+    stabilise,
+    wait_for_group,
+)
 from ..side import Side
 
 
@@ -86,8 +96,8 @@ def returning_while_a_sync_waits(s: Side) -> None:
 
 def an_absent_member_stays_through_a_rebalance(s: Side) -> None:
     group = s.name("group")
-    form(absent := Member(s, group, "one", rebalance_timeout_ms=1500))
-    newcomer = Member(s, group, "two", rebalance_timeout_ms=1500)
+    form(absent := Member(s, group, "one", rebalance_timeout_ms=SOON_MS))
+    newcomer = Member(s, group, "two", rebalance_timeout_ms=SOON_MS)
     newcomer.join()
     stabilise(newcomer)
     absent.heartbeat()
@@ -96,7 +106,7 @@ def an_absent_member_stays_through_a_rebalance(s: Side) -> None:
 
 def a_silent_member_expires(s: Side) -> None:
     group = s.name("group")
-    form(silent := Member(s, group, "one", session_timeout_ms=1500))
+    form(silent := Member(s, group, "one", session_timeout_ms=SOON_MS))
     wait_for_group(s, group, "Empty")
     silent.heartbeat()
     silent.join()

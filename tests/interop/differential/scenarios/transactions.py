@@ -3,6 +3,7 @@
 from blackbox.protocol import SERVED
 from harness.codec import Message
 
+from ..members import SOON_MS
 from ..producers import Writer
 from ..records import inspect
 from ..side import Side
@@ -235,7 +236,7 @@ def a_repeat_from_the_last_transaction_precedes_the_next(s: Side) -> None:
 
 def a_transaction_times_out(s: Side) -> None:
     topic, group = s.topic(), s.name("group")
-    writers = [Writer(s, v2, timeout_ms=1500).init() for v2 in (False, True)]
+    writers = [Writer(s, v2, timeout_ms=SOON_MS).init() for v2 in (False, True)]
     for writer in writers:
         writer.put(topic)
         writer.wait_for("CompleteAbort")
