@@ -3,7 +3,9 @@
 import random
 from collections.abc import Callable
 
-from ..members import Consumer
+from harness.groups import assigned, subscription
+
+from ..members import Consumer, Member, protocols
 from ..producers import Writer
 from ..records import EVENTS, fetch, producers
 from ..side import Side
@@ -44,6 +46,54 @@ def consumers_come_and_go(s: Side) -> None:
         ]
         for _ in range(150):
             _consumer_step(s, rng, rng.choice(members), topics)
+
+
+def _classic_step(
+    rng: random.Random, member: Member, topic: str, owned: dict[str, list[int]]
+) -> None:
+    is_cooperative = rng.random() < 0.5
+
+    def join() -> None:
+        metadata = subscription([topic], owned if is_cooperative else {})
+        member.join(protocols=protocols("range", metadata=metadata))
+
+    def sync() -> None:
+        if share := member.sync()["assignment"]:
+            owned.clear()
+            owned.update(assigned(share))
+
+    def leave() -> None:
+        member.leave()
+        member.id = ""
+        owned.clear()
+
+    if not member.id:
+        join()
+        return
+    _take_any(
+        rng,
+        (3, join),
+        (3, sync),
+        (3, member.heartbeat),
+        (1, leave),
+        (1, lambda: member.commit(topic, 1)),
+    )
+
+
+def classic_members_come_and_go_among_new_ones(s: Side) -> None:
+    topic = s.topic(6)
+    for seed in _SEEDS:
+        rng, group = random.Random(seed), s.name("group")
+        # While it stays the group is not classic, so no join or sync waits.
+        resident = Consumer(s, group, "b", [topic], instance_id="b").join()
+        visitors: list[tuple[Member, dict[str, list[int]]]] = [
+            (Member(s, group, id), {}) for id in "ac"
+        ]
+        for _ in range(30):
+            for member, owned in rng.choices(visitors, k=2):
+                _classic_step(rng, member, topic, owned)
+            resident.acknowledge()
+            s.call("ConsumerGroupDescribe", 1, group_ids=[group])
 
 
 def _writer_step(s: Side, rng: random.Random, writer: Writer, topic: str, group: str) -> None:
