@@ -21,6 +21,7 @@ pub use blocking::{blocking, spawn_blocking};
 pub use cold::{Arrival, Miss};
 pub use error::TierError;
 pub use folder::Folder;
+pub use log::import::{Importer, PlannedSegment};
 pub use log::{History, LocalRetention, Mirror, Mismatch, Read, ReadRequest, Records, Retention, Status, TieredLog};
 pub use segment::{NewSegment, SegmentIndex, SegmentWriter};
 use tierlog_hot::Clock;

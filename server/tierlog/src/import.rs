@@ -45,7 +45,9 @@ fn parse_topic_setting(text: &str) -> Result<[String; 3], &'static str> {
     parts.map(|(topic, (key, value))| [topic, key.trim(), value].map(String::from)).ok_or("write it as TOPIC:KEY=VALUE")
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(mut args: Args) -> Result<()> {
+    // Rewriting the topics that are done would only compete with the upload of the others.
+    args.bucket.set("log.cleaner.enable", "false");
     let settings = args.bucket.settings(&args.data_dirs)?;
     let (config, kafka) = (settings.broker().clone(), KafkaDirs::open(&args.kafka_dirs)?);
     let folder = Some(config.bucket_url.trim_start_matches("file://")).filter(|url| !url.contains("://"));

@@ -125,4 +125,3 @@ pub async fn check_entries<S: Document>(
     }
     Ok(())
 }
-pub use crate::log::import::{Importer, PlannedSegment};

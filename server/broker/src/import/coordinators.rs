@@ -7,6 +7,7 @@ use bytes::Buf;
 use futures::TryStreamExt;
 use tierlog_coordinator::group::{Committed, OffsetKey};
 use tierlog_hot::LogError;
+use tierlog_wire::ResponseError;
 
 use super::copy::pieces_of;
 use super::{Event, ImportError, KafkaDirs, Observer, read_topic};
@@ -94,16 +95,23 @@ impl Broker {
             let committed = Committed { offset, at_ms: self.now_ms(), ..committed };
             groups.entry(group).or_default().push((topic, partition, committed));
         }
-        let mut counts = (0, 0);
+        // One group must not cost the others their offsets.
+        let (mut counts, mut failure) = ((0, 0), None);
         for (group, mut offsets) in groups {
             let known = self.committed_offsets(&group).await?.into_iter();
             let known: BTreeSet<_> = known.map(|(key, _)| (key.topic, key.partition)).collect();
             offsets.retain(|(topic, partition, _)| !known.contains(&(topic.clone(), *partition)));
-            if !offsets.is_empty() {
-                counts = (counts.0 + 1, counts.1 + offsets.len());
-                self.commit_offsets(&group, offsets).await?;
+            let count @ 1.. = offsets.len() else { continue };
+            match self.commit_offsets(&group, offsets).await {
+                Ok(()) => counts = (counts.0 + 1, counts.1 + count),
+                Err(refusal) if refusal.code == ResponseError::UnknownMemberId => {
+                    let cure = "stop them while the server runs, and run the import again";
+                    failure =
+                        Some(format!("the group {group:.255?} has members here, so it lacks its offsets; {cure}"));
+                }
+                Err(refusal) => failure = Some(refusal.message),
             }
         }
-        Ok(counts)
+        failure.map_or(Ok(counts), |reason| Err(ImportError(format!("the topics are imported, but {reason}"))))
     }
 }

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt};
 use tierlog_hot::batch::{self, Marker};
 use tierlog_hot::{LogError, LogState};
 use tierlog_tier::journal::Epoch;
-use tierlog_tier::{Folder, Tier, audit::Importer, blocking};
+use tierlog_tier::{Folder, Importer, Tier, blocking};
 
 use super::history::{History, Source};
 use super::reader::Batches;

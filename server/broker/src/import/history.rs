@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use tierlog_hot::batch::{self, Batch, BatchBuilder, BatchError, Codec, Header, Marker, NO_TIMESTAMP};
 use tierlog_hot::{Aborted, LogError, LogState};
-use tierlog_tier::audit::PlannedSegment;
+use tierlog_tier::PlannedSegment;
 
 use super::log_dirs::Replica;
 use super::reader::{Batches, SegmentFile, list_files};

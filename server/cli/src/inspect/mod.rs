@@ -34,6 +34,10 @@ pub struct BucketArgs {
 }
 
 impl BucketArgs {
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.settings.push((name.into(), value.into()));
+    }
+
     /// What a server would go by, given these arguments and `data_dirs`.
     pub fn settings(&self, data_dirs: &[String]) -> Result<Settings> {
         let named = [

@@ -88,7 +88,9 @@ pub async fn survey(bucket: &Bucket, options: Options, quiet: bool) -> Result<Re
         .await?;
     report.findings.extend(found);
     let overruns = report.exports.iter().flat_map(|export| export.overruns(&report.partitions));
-    report.findings.extend(overruns.collect::<Vec<_>>());
+    let is_news = |overrun: &Finding| !report.findings.iter().any(|known| known.key.starts_with(&overrun.key));
+    let overruns: Vec<_> = overruns.filter(is_news).collect();
+    report.findings.extend(overruns);
     for key in &inventory.bookmarks {
         exports::check_bookmark(bucket, key, &mut report.findings).await?;
     }
