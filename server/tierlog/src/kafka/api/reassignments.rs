@@ -20,6 +20,8 @@ pub async fn alter_partition_reassignments(
     request: AlterPartitionReassignmentsRequest,
     _: i16,
 ) -> AlterPartitionReassignmentsResponse {
+    // Kafka echoes it only when there is something to do.
+    let allows_change = request.allow_replication_factor_change || request.topics.is_empty();
     let topics = request.topics.into_iter().map(|topic| {
         let partitions = topic.partitions.iter().map(|wanted| {
             let outcome = check(context, &topic.name, wanted);
@@ -31,7 +33,7 @@ pub async fn alter_partition_reassignments(
         ReassignableTopicResponse::default().with_partitions(partitions.collect()).with_name(topic.name)
     });
     AlterPartitionReassignmentsResponse::default()
-        .with_allow_replication_factor_change(request.allow_replication_factor_change)
+        .with_allow_replication_factor_change(allows_change)
         .with_error_message(None)
         .with_responses(topics.collect())
 }
