@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ["Cargo.toml", "Cargo.lock", "hot", "tier", "compactor", "server"]
-SEEDS = 200
+SEEDS = 1000
 
 
 @dataclass(frozen=True)

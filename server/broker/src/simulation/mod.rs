@@ -15,6 +15,7 @@ mod scenario;
 mod world;
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Once, mpsc};
@@ -25,7 +26,6 @@ use world::{Report, World};
 const DEFAULT_SEEDS: u64 = 200;
 /// In real time. A task that spins stops the simulated clock.
 const PATIENCE: Duration = Duration::from_secs(300);
-const MAX_FAILURES: usize = 5;
 
 thread_local!(static HAS_PANICKED: Cell<bool> = const { Cell::new(false) });
 
@@ -72,28 +72,23 @@ fn the_rules_hold() {
         });
     }
 
-    let (mut waiting, mut failed) = (seeds.collect::<std::collections::BTreeSet<_>>(), Vec::new());
-    let mut total = Report::default();
-    while let Some(&oldest) = waiting.first().filter(|_| failed.len() < MAX_FAILURES) {
+    let (mut waiting, mut total) = (seeds.collect::<BTreeSet<_>>(), Report::default());
+    while let Some(&oldest) = waiting.first() {
         let (seed, report) = outcomes.recv_timeout(PATIENCE).unwrap_or_else(|_| panic!("seed {oldest} does not end"));
         waiting.remove(&seed);
-        match report {
-            Some(report) => total.add(report),
-            None => failed.push(seed),
-        }
+        total.add(report.unwrap_or_else(|| panic!("seed {seed} failed; watch it with tests/simulate --seed {seed}")));
     }
-    assert!(failed.is_empty(), "the seeds {failed:?} failed; watch one with tests/simulate --seed {}", failed[0]);
     println!("{count} seeds ran clean in {:.1?}", began.elapsed());
     total.events.iter().for_each(|(event, times)| println!("{times:>12}  {event}"));
-    if count >= DEFAULT_SEEDS {
-        let missed: Vec<_> = world::EVENTS.iter().filter(|event| !total.events.contains_key(*event)).collect();
-        assert!(missed.is_empty(), "the simulation no longer gets to {missed:?}");
+    for (events, enough_seeds) in [(world::EVENTS, DEFAULT_SEEDS), (world::RARE_EVENTS, 10 * DEFAULT_SEEDS)] {
+        let missed: Vec<_> = events.iter().filter(|event| !total.events.contains_key(*event)).collect();
+        assert!(count < enough_seeds || missed.is_empty(), "the simulation no longer gets to {missed:?}");
     }
 }
 
 #[test]
 fn a_seed_replays_identically() {
-    let mut digests = std::collections::BTreeSet::new();
+    let mut digests = BTreeSet::new();
     for seed in chosen_seeds().step_by(20) {
         let [first, second] = [(); 2].map(|()| run(seed, false).expect("a clean run"));
         assert_eq!(first, second, "seed {seed} went two ways");

@@ -18,9 +18,7 @@ pub const EVENTS: &[&str] = &[
     "appends during a sync",
     "clean stops",
     "cold fetches",
-    "commits of a deposed owner that did not count",
     "crashes during a start",
-    "deleted topics",
     "deletions of records",
     "deletions of retired objects",
     "directories taken offline",
@@ -46,6 +44,8 @@ pub const EVENTS: &[&str] = &[
     "transactions committed",
     "writes refused for space",
 ];
+/// The same for a few thousand seeds.
+pub const RARE_EVENTS: &[&str] = &["commits of a deposed owner that did not count", "deleted topics"];
 
 pub struct World {
     pub clock: Arc<WallClock>,
@@ -98,7 +98,7 @@ impl Log {
     }
 
     pub fn count(&self, event: &'static str, times: usize) {
-        debug_assert!(EVENTS.contains(&event));
+        debug_assert!(EVENTS.contains(&event) || RARE_EVENTS.contains(&event));
         if times > 0 {
             *self.record.lock().1.entry(event).or_default() += times as u64;
         }

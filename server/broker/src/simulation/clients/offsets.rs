@@ -57,7 +57,7 @@ impl Client {
         Ok((offset, sent.len()))
     }
 
-    /// Whatever the bucket does, a coordinator on a sound disk knows what was committed. Call it before any client runs.
+    /// Whatever the bucket does, a coordinator on a sound disk knows what was committed. Call it while no client runs.
     pub async fn check_offsets(&self) {
         for group in 0..GROUPS.len() {
             let is_restored = {

@@ -35,7 +35,8 @@ impl Written {
 
     /// Whether its transaction is open to one who sees the log up to `end_offset`.
     pub fn is_open_at(&self, end_offset: i64) -> bool {
-        matches!(self.role, Role::Transactional { marker_offset, .. } if marker_offset.is_none_or(|at| at >= end_offset))
+        let Role::Transactional { marker_offset, .. } = self.role else { return false };
+        marker_offset.is_none_or(|offset| offset >= end_offset)
     }
 }
 
