@@ -48,7 +48,8 @@ def write_topics(server: Tierlog) -> None:
         wait_until(lambda: server.partition("trimmed")["tiered_segments"] == 2, "the retirement")
 
     raw.create_topic({"cleanup.policy": "compact", "delete.retention.ms": 2**62}, name="table")
-    raw.append("table", [*small(20), Event(b"k0", None, START_MS + 20)], per_batch=4)
+    tombstone = Event(b"k0", None, START_MS + 20)  # type: ignore[arg-type]
+    raw.append("table", [*small(20), tombstone], per_batch=4)
     server.post("/v1/topics/table/compact")
     raw.create_topic({"export.enable": "true"}, name="exported")
     for number, codec in enumerate(CODECS):
@@ -128,8 +129,8 @@ def write_everything(server: Tierlog, proxy: FaultProxy) -> dict[str, Any]:
 
     raw.append("table", small(2, 21))
     checked(raw.commit("plain", "paged", 9))
-    idempotent = {"producer_id": raw.new_producer_id(), "epoch": 0, "sequence": 0}
-    checked(raw.produce("paged", retried := batch(small(1, 500), "none", **idempotent)))
+    retried = batch(small(1, 500), producer_id=raw.new_producer_id(), epoch=0, sequence=0)
+    checked(raw.produce("paged", retried))
     raw.create_topic(name="open")
     unfinished = Producer(raw, "unfinished", timeout_ms=600_000).init()
     unfinished.write("open", small(2))

@@ -1,0 +1,91 @@
+"""This build reads what earlier ones wrote. The samples are in tests/frozen."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+import frozen
+from harness import ROOT, tools
+from harness.raw import checked
+from harness.transactions import Producer
+from harness.wait import wait_until
+
+DOCUMENT = re.compile(r'const KIND: &\S+ str = "([a-z-]+)";\s+const VERSION: u32 = (\d+);')
+
+
+@pytest.fixture(params=frozen.names())
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def expected(name):
+    return json.loads((frozen.DIRECTORY / f"{name}.json").read_text())
+
+
+@pytest.fixture
+def thawed(name, new_server):
+    """A server, not yet started, whose disk and folder bucket are the sample."""
+    server = new_server(frozen.TIMELESS | {"bucket.delete.delay.ms": 0}, bucket=None)
+    for path, data in frozen.files(name).items():
+        (server.directory / path).parent.mkdir(parents=True, exist_ok=True)
+        (server.directory / path).write_bytes(data)
+    return server
+
+
+def test_every_kind_of_document_has_a_sample():
+    crates = ["hot", "tier", "compactor", "server"]
+    sources = (path for crate in crates for path in (ROOT / crate).rglob("*.rs"))
+    defined = {
+        (kind, int(version))
+        for path in sources
+        if "tests" not in (path.stem, path.parent.name)
+        for kind, version in DOCUMENT.findall(path.read_text().partition("mod tests {")[0])
+    }
+    samples = (data for name in frozen.names() for data in frozen.files(name).values())
+    sampled = {kind for data in samples for kind in frozen.document_kinds(data)}
+    assert ("manifest", 1) in sampled and len(defined) > 10
+    assert defined <= sampled, "have tests/frozen write the new format, and run tests/freeze NAME"
+
+
+def assert_the_export_is_completed(server, expected):
+    assert server.post("/v1/topics/exported/export")["rows"] == expected["exported_rows"]
+
+
+def test_a_sample_is_served(thawed, expected):
+    raw = thawed.start().raw
+    assert frozen.contents(thawed) == expected["on_disk"]
+    # A file that is not understood may be rebuilt from others, which only the log would show.
+    assert not re.search("WARN|ERROR", thawed.logs())
+
+    retried = checked(raw.produce("paged", bytes.fromhex(expected["last_idempotent_batch"])))
+    assert retried["base_offset"] == expected["on_disk"]["topics"]["paged"]["offsets"][1] - 1
+    assert Producer(raw, "unfinished").init().id == expected["unfinished_producer_id"]
+    assert raw.stable_offset("open") > 2 and raw.read_committed("open") == []
+    assert_the_export_is_completed(thawed, expected)
+
+    def is_tidy():
+        report = tools.verify(thawed)
+        retired = sum(partition.get("retired_objects", 0) for partition in report["partitions"])
+        return not report["findings"] and not retired
+
+    wait_until(is_tidy, "the deletion of what the sample had retired", timeout=60, interval=0.5)
+
+
+def test_a_sample_is_restored(thawed, expected):
+    shutil.rmtree(thawed.data_dirs[0])
+    thawed.args = ["--restore"]
+    assert frozen.contents(thawed.start()) == expected["in_bucket"]
+    assert_the_export_is_completed(thawed, expected)
+
+
+def test_a_sample_is_verified_and_dumped(thawed, name):
+    assert tools.findings(thawed, "--deep") == []
+    files = {path: data for path, data in frozen.files(name).items() if data}
+    items = tools.dump(*(thawed.directory / p for p in files if not p.endswith(".parquet")))
+    dumped = {(item["kind"], item["version"]) for item in items if item["type"] == "document"}
+    assert dumped == {kind for data in files.values() for kind in frozen.document_kinds(data)}
+    suffixes = {item["file"].rpartition(".")[2] for item in items if item["type"] != "document"}
+    assert suffixes == {"log", "index", "timeindex", "txnindex", "metadata"}
