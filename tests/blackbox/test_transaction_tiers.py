@@ -99,7 +99,6 @@ def test_compaction_export_and_snapshots_hold_committed_records_only(server, buc
 def test_an_open_transaction_stays_out_of_the_bucket_and_is_named(server):
     topic = server.raw.create_topic(SMALL)
     before = server.raw.append(topic, [Event(b"k", b"before", START_MS)])
-    server.flush(topic)
     producer = Producer(server.raw, "slow one").init()
     written = [producer.write(topic, [Event(b"k", b"v" * 9000, START_MS)])[0] for _ in range(4)]
     with pytest.raises(HttpError, match="slow one"):
@@ -142,3 +141,17 @@ def test_internal_topics_are_compacted_and_still_load_without_the_bucket(proxied
     pending.client = server.raw
     pending.commit()
     assert server.raw.committed_offsets("group") == {(topic, 0): 99}
+
+
+def test_a_stop_amid_a_transaction_uploads_all_that_came_before_it(new_server):
+    server = new_server().start()
+    topic = server.raw.create_topic()
+    committed = mixed_history(server, topic, steps=20)
+    aborted, unfinished = (Producer(server.raw, name).init() for name in ("aborted", "unfinished"))
+    for producer in (aborted, unfinished):
+        producer.write(topic, [Event(b"k", b"never", START_MS)])
+    aborted.abort()
+    server.stop()
+    restored = new_server(args=["--restore"]).start()
+    assert restored.raw.read_committed(topic) == committed
+    assert restored.raw.stable_offset(topic) == restored.partition(topic)["end_offset"]

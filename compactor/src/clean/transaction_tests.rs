@@ -62,6 +62,8 @@ impl Story {
     async fn upload(&self) {
         self.rig.roll();
         while self.rig.log.upload_next(self.stable_offset()).await.unwrap().is_some() {}
+        self.rig.log.upload_stable_part(self.stable_offset()).await.unwrap();
+        assert_eq!(self.rig.log.upload_offset(), self.stable_offset());
     }
 
     async fn step(&self, effort: Effort) -> Option<u64> {

@@ -173,6 +173,12 @@ impl Round {
             }
         };
         self.bytes += records.len();
-        Ok(fetched(records, aborted, None))
+        let mut answer = fetched(records, aborted, None);
+        // A cold read knows no limit, and an upload may have passed ours while it waited for the disk.
+        if matches!(answer.records, Records::Cold(_)) {
+            answer.last_stable_offset = partition.last_stable_offset();
+            answer.high_watermark = partition.high_watermark();
+        }
+        Ok(answer)
     }
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use futures::future::join_all;
-use tierlog_hot::batch::Header;
-use tierlog_hot::{Aborted, LogError, Region, Segment, Wait};
+use tierlog_hot::batch::{self, Header, Marker};
+use tierlog_hot::{Aborted, LogError, LogState, Region, Segment, Wait};
 
-use super::TieredLog;
+use super::{Draft, TieredLog, Writer};
 use crate::manifest::Editor;
 use crate::{NewSegment, TierError, blocking};
 
@@ -41,7 +41,7 @@ impl TieredLog {
         let current = self.claim_with(&mut writer).await?;
         let Some((from, run)) = self.next_to_upload(stable_offset) else { return Ok(None) };
         // The first goes alone, so that a bucket in trouble gets one request.
-        let NewSegment { entry, mut draft } = match self.upload(run[0].clone(), from).await {
+        let NewSegment { entry, mut draft } = match self.upload(run[0].clone(), from, None).await {
             // The segment has been deleted meanwhile, and its files with it.
             Err(TierError::Local(_)) if self.start_offset() >= run[0].extent().end_offset => return Ok(Some(0)),
             uploaded => uploaded?,
@@ -50,7 +50,7 @@ impl TieredLog {
         editor.append(entry);
         // A failure ends the run. If it lasts, the next call begins with that segment and reports it.
         'run: for group in run[1..].chunks(PARALLEL_SEGMENTS) {
-            let uploads = group.iter().map(|segment| self.upload(segment.clone(), segment.base_offset()));
+            let uploads = group.iter().map(|segment| self.upload(segment.clone(), segment.base_offset(), None));
             for uploaded in join_all(uploads).await {
                 let Ok(uploaded) = uploaded else { break 'run };
                 editor.append(uploaded.entry);
@@ -59,13 +59,45 @@ impl TieredLog {
         }
 
         let bytes = editor.manifest.bytes() - current.bytes();
-        editor.manifest.last_epoch = self.hot().epochs().epoch_at(editor.manifest.end_offset - 1);
         // Records deleted before they were uploaded leave a hole, which must lie below the start.
         if from > current.end_offset {
             editor.start_at(from).await?;
         }
-        self.commit(&mut writer, editor, draft).await?;
-        Ok(Some(bytes))
+        self.commit_upload(&mut writer, editor, draft).await.map(|()| Some(bytes))
+    }
+
+    /// Uploads what lies below `stable_offset` of a sealed segment that an open transaction holds back. The state at
+    /// that offset follows from the last upload's, so there must be one, unless this is the log's beginning.
+    pub async fn upload_stable_part(self: &Arc<Self>, stable_offset: i64) -> Result<(), TierError> {
+        let mut writer = self.writer.lock().await;
+        let current = self.claim_with(&mut writer).await?;
+        let from = current.end_offset;
+        let segment = self.hot().sealed_from(from).next().cloned();
+        let is_cut =
+            |segment: &Arc<Segment>| segment.base_offset() <= from && stable_offset < segment.extent().end_offset;
+        let is_due = self.start_offset() <= from && from < stable_offset;
+        let Some(segment) = segment.filter(|segment| is_due && is_cut(segment)) else {
+            return Ok(());
+        };
+        let state = match self.find_segment(&current, |entry| entry.end_offset == from).await? {
+            Some(last) => self.tier.segment_index(&self.folder, &last).await?.state.clone(),
+            None if from == 0 => LogState::default(),
+            None => return Ok(()),
+        };
+        let NewSegment { entry, draft } = self.upload(segment, from, Some((stable_offset, state))).await?;
+        let mut editor = Editor::new(&self.tier, &self.folder, &current);
+        editor.append(entry);
+        self.commit_upload(&mut writer, editor, draft).await
+    }
+
+    async fn commit_upload(
+        self: &Arc<Self>,
+        writer: &mut Writer,
+        mut editor: Editor<'_>,
+        draft: Draft,
+    ) -> Result<(), TierError> {
+        editor.manifest.last_epoch = self.hot().epochs().epoch_at(editor.manifest.end_offset - 1);
+        self.commit(writer, editor, draft).await
     }
 
     /// The offset to start from, and the segments for one commit.
@@ -86,21 +118,32 @@ impl TieredLog {
     }
 
     /// Uploads `segment` from the batch that holds `from`, verifying every batch on the way.
-    async fn upload(&self, segment: Arc<Segment>, from: i64) -> Result<NewSegment, TierError> {
-        let extent = segment.extent();
-        let aborted = Aborted::overlapping(self.hot().aborts(), from..extent.end_offset).copied().collect();
+    /// With `part`, an offset and the state at `from`, it stops at that offset.
+    async fn upload(
+        &self,
+        segment: Arc<Segment>,
+        from: i64,
+        part: Option<(i64, LogState)>,
+    ) -> Result<NewSegment, TierError> {
+        let (extent, is_part) = (segment.extent(), part.is_some());
+        let until = part.as_ref().map_or(extent.end_offset, |(until, _)| *until);
+        let aborted = Aborted::overlapping(self.hot().aborts(), from..until).copied().collect();
         // Marks it as open, so that its files are closed again.
         self.hot().segment_at(from);
-        let (region, state) = blocking(move || {
-            let region = segment.locate(from..extent.end_offset, usize::MAX, true, Wait::ForDisk)?;
-            Ok::<_, LogError>((region, segment.state_at_end()?))
+        let (region, mut state) = blocking(move || {
+            let region = segment.locate(from..until, usize::MAX, true, Wait::ForDisk)?;
+            Ok::<_, LogError>((region, part.map_or_else(|| segment.state_at_end(), |(_, state)| Ok(state))?))
         })
         .await?;
 
-        let mut source = Source::new(region, from, extent.end_offset).refilled().await?;
+        let mut source = Source::new(region, from, until).refilled().await?;
         let mut writer = self.segment_writer(Header::parse(&source.batches).map_or(from, |first| first.base_offset));
         while !source.batches.is_empty() {
             self.check_usable()?;
+            for batch in batch::batches(&source.batches).flatten().take_while(|_| is_part) {
+                let marker = Marker::read(&batch).map_err(|error| LogError::damaged(&*source.path, error))?;
+                state.record(&batch.header, marker.as_ref(), extent.last_append_ms);
+            }
             writer.write(&source.batches).await?;
             source = source.refilled().await?;
         }
