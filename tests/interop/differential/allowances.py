@@ -274,6 +274,16 @@ _TRANSACTIONS = [
 
 _BY_PATTERN = "consumer.a_regular_expression_matches_whole_names"
 _GROUPS = [
+    *_fields(
+        "Moving a live `cooperative-sticky` group to KIP-848",
+        "migration.a_cooperative_sticky_assignment_with_user_data",
+        "ConsumerGroupHeartbeat",
+        error_code=("GROUP_ID_NOT_FOUND", "NONE"),
+        member_id=(None, "new"),
+        member_epoch=(0, 2),
+        heartbeat_interval_ms=(0, 5000),
+        assignment=(None, {"topic_partitions": []}),
+    ),
     # The two entries of one topic become one, with the partitions of both.
     Allowance(_REPEAT, "offsets.odd_commits", "OffsetCommit", r"topics[^.]*'", _present, ABSENT),
     Allowance(_REPEAT, "offsets.odd_commits", "OffsetCommit", r".*\[[01]\]'?", ABSENT, _present),

@@ -164,3 +164,11 @@ def an_assignment_with_user_data_cannot_be_upgraded(s: Side) -> None:
     old.sync({old: assignment({topic: [0]})[:-4] + b"\0\0\0\4data"})
     Consumer(s, group, "new", [topic]).join()
     describe(s, group)
+
+
+def a_cooperative_sticky_assignment_with_user_data(s: Side) -> None:
+    topic, group = s.topic(), s.name("group")
+    sticky = protocols("cooperative-sticky", metadata=subscription([topic]))
+    gather(old := Member(s, group, "i-old", protocols=sticky))
+    old.sync({old: assignment({topic: [0]})[:-4] + b"\0\0\0\4data"})
+    Consumer(s, group, "new", [topic]).join()
