@@ -38,11 +38,11 @@ impl Document for Manifest {
 
 impl Manifest {
     pub fn bytes(&self) -> u64 {
-        self.entries.iter().map(|entry| entry.bytes).sum()
+        self.entries.iter().map(|entry| entry.bytes).fold(0, u64::saturating_add)
     }
 
     pub fn segments(&self) -> u64 {
-        self.entries.iter().map(|entry| entry.segments).sum()
+        self.entries.iter().map(|entry| entry.segments).fold(0, u64::saturating_add)
     }
 }
 
@@ -83,8 +83,8 @@ impl Entry {
             level: entries.iter().map(|entry| entry.level.saturating_add(1)).max().unwrap_or(1),
             base_offset: min(|entry| entry.base_offset),
             end_offset: max(|entry| entry.end_offset),
-            bytes: entries.iter().map(|entry| entry.bytes).sum(),
-            segments: entries.iter().map(|entry| entry.segments).sum(),
+            bytes: entries.iter().map(|entry| entry.bytes).fold(0, u64::saturating_add),
+            segments: entries.iter().map(|entry| entry.segments).fold(0, u64::saturating_add),
             max_timestamp: max(|entry| entry.max_timestamp),
             first_append_ms: min(|entry| entry.first_append_ms),
             last_append_ms: max(|entry| entry.last_append_ms),
