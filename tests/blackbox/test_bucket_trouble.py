@@ -92,8 +92,7 @@ def test_a_flush_uploads_what_it_can_and_names_the_transaction_in_its_way(proxie
     writer.write(topic, EVENTS[:10])
     with pytest.raises(HttpError, match=r"slow\\\\nwriter.* " + f"{topic}-0"):
         server.flush(topic)
-    held, free = (p["tiered_end_offset"] for p in server.partitions(topic))
-    assert 100 < held <= 200 and free == 200
+    assert [p["tiered_end_offset"] for p in server.partitions(topic)] == [200, 200]
     assert len(proxy.requests("PUT", rf"{topic}-.*/0/manifest/")) <= 6
 
     server.raw.append(topic, EVENTS[:10], partition=1)

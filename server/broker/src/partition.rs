@@ -98,6 +98,13 @@ impl Partition {
         stable_offset.max(self.log.start_offset())
     }
 
+    /// The last stable offset, once the markers that decide it are synced: the bucket learns how transactions ended,
+    /// and with `flush.policy=never` a visible marker may not be durable yet.
+    pub(crate) async fn settled_offset(self: &Arc<Self>) -> Result<i64, TierError> {
+        let stable_offset = self.last_stable_offset();
+        self.sync_to(self.marker_end_offset.load(SeqCst)).await.map(|()| stable_offset)
+    }
+
     /// Whether the partition is out of service until the next start.
     pub fn is_offline(&self) -> bool {
         self.data_dir().failure().is_some() || !matches!(self.log.check_usable(), Ok(()) | Err(TierError::Closed))

@@ -69,6 +69,8 @@ impl Broker {
                 Ok(None) if is_held => {
                     let has_waited = tokio::time::timeout_at(deadline, progress.notified()).await.is_err();
                     if (has_waited || Instant::now() >= deadline) && partition.last_stable_offset() < target {
+                        let stable_offset = partition.settled_offset().await?;
+                        partition.log.upload_stable_part(stable_offset).await?;
                         return Err(self.transaction_in_the_way(topic, partition));
                     }
                 }

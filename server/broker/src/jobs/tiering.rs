@@ -1,7 +1,7 @@
 //! Each partition's rolls, uploads, eviction, retention and garbage.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tierlog_settings::FlushPolicy;
@@ -131,9 +131,7 @@ impl Broker {
         partition: &Arc<Partition>,
     ) -> Result<Option<u64>, TierError> {
         let turn = self.jobs.upload_turns.acquire().await;
-        let stable_offset = partition.last_stable_offset();
-        // The bucket learns how transactions ended, and with flush.policy=never a visible marker may not be synced.
-        partition.sync_to(partition.marker_end_offset.load(SeqCst)).await?;
+        let stable_offset = partition.settled_offset().await?;
         let uploaded = partition.log.upload_next(stable_offset).await.inspect_err(|error| {
             self.counters.upload_failures.fetch_add((!matches!(error, TierError::Closed)).into(), Relaxed);
         })?;

@@ -4,8 +4,8 @@ use tierlog_coordinator::group::{Commit, Committed, Committer};
 use tierlog_coordinator::transaction::Producer;
 
 use super::{Client, pause};
-use crate::Refusal;
 use crate::simulation::model::PLACES;
+use crate::{OFFSETS_TOPIC, Refusal};
 
 const GROUPS: [&str; 2] = ["plain", "transactional"];
 
@@ -74,6 +74,8 @@ impl Client {
 
     async fn check_group(&self, group: usize, is_restored: bool) -> Result<(), Refusal> {
         let (name, least) = (GROUPS[group], self.host.model().clients.groups[group].acknowledged);
+        // A commit is acknowledged even if a disk refuses its marker; until then consumers are told to wait.
+        let least = if self.has_pending_offsets(name) { 0 } else { least };
         let (offset, serial) = self.fetch_commit(name).await?;
         assert!(serial >= least, "the group {name} is back at commit {serial}, although {least} was acknowledged");
         let model = &mut *self.host.model();
@@ -86,6 +88,11 @@ impl Client {
         let end = model.histories[0].end_offset();
         assert!(!is_restored || offset <= end, "the group {name} is restored at {offset}, beyond the end at {end}");
         Ok(())
+    }
+
+    fn has_pending_offsets(&self, group: &str) -> bool {
+        let producers = self.broker.producers_of(OFFSETS_TOPIC, self.broker.offsets_shard(group) as i32);
+        group == GROUPS[1] && producers.iter().flatten().any(|producer| producer.transaction_start.is_some())
     }
 
     async fn send_commit(
