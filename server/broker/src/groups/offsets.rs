@@ -108,9 +108,12 @@ impl Broker {
 
     /// Removes what groups have committed for topics that have been deleted. It cannot fail: a shard that is not
     /// loaded does the same when it is.
-    pub(crate) async fn forget_topic_offsets(&self, _name: &str) -> Result<(), Refusal> {
+    pub(crate) async fn forget_topic_offsets(&self, name: &str) -> Result<(), Refusal> {
         for shard in 0..SHARDS {
-            self.with_groups_of(shard, |_, _| ()).await.ok();
+            // Every step begins by catching up with the topics.
+            if let Err(error) = self.with_groups_of(shard, |_, _| ()).await {
+                tracing::warn!(topic = name, %error, "cannot yet remove a deleted topic's committed offsets");
+            }
         }
         Ok(())
     }

@@ -20,7 +20,6 @@ pub struct Subscription {
 #[derive(Debug, Default)]
 pub struct Assignment {
     pub partitions: Named,
-    /// Only a custom assignor sends any.
     pub has_user_data: bool,
 }
 

@@ -109,7 +109,8 @@ impl Consumer {
         if turn.is_due(Some(self.next_target)) {
             self.retarget(turn);
         }
-        let has_changed = self.reconcile(turn, id, owned.as_ref());
+        let has_changed =
+            self.reconcile(turn, id, owned.as_ref()) | (members_changed && self.revoke_unsubscribed(turn, id));
 
         let member = self.members.get_mut(id).ok_or_else(|| deny_member(ResponseError::UnknownMemberId))?;
         member.renew_session(turn);
@@ -117,7 +118,14 @@ impl Consumer {
         let is_full = request.rebalance_timeout_ms != -1
             && owned.is_some()
             && (request.subscribed_topic_names.is_some() || request.subscribed_topic_regex.is_some());
-        let assignment = (has_changed || is_full).then(|| assignment(&member.current.assigned));
+        // A request that the client had given up on can use up the news, and then nothing else would repeat it.
+        let tells = has_changed || is_full || turn.is_due(member.reminder);
+        if owned.is_some_and(|owned| !has_changed && owned.iter().eq(member.current.assigned.keys())) {
+            member.reminder = None;
+        } else if tells {
+            member.reminder = Some(member.session_deadline);
+        }
+        let assignment = tells.then(|| assignment(&member.current.assigned));
         Ok(Response::default()
             .with_member_id(Some(text(id)))
             .with_member_epoch(member.current.epoch)

@@ -53,7 +53,8 @@ impl Consumer {
         for (id, member) in &classic.members {
             let decoded = subscription_of(&member.protocols).zip(Assignment::decode(&member.assignment).ok());
             let (subscription, assignment) = decoded.ok_or_else(|| refuse("their metadata is malformed"))?;
-            if assignment.has_user_data {
+            // librdkafka echoes this assignor's own notes back to it, and they are of no use to another.
+            if assignment.has_user_data && classic.protocol.as_deref() != Some("cooperative-sticky") {
                 return Err(refuse("they use a custom assignor"));
             }
             assigned.extend(resolve(turn.catalog, &assignment.partitions).map(|partition| (id, partition)));

@@ -57,6 +57,8 @@ pub struct Member {
     session_deadline: i64,
     /// For giving up partitions, or for a classic member's next join or sync.
     rebalance_deadline: Option<i64>,
+    /// When it is told its assignment again, unless it has confirmed it by then.
+    reminder: Option<i64>,
 }
 
 /// What a member says of itself.
@@ -209,6 +211,7 @@ impl Consumer {
         for member in self.members.values_mut() {
             self.held.extend(member.current.held());
             member.renew_session(turn);
+            member.reminder = Some(member.session_deadline);
             if member.current.progress == Progress::Revoking {
                 member.rebalance_deadline = Some(turn.deadline_in(member.details.rebalance_timeout_ms));
             }

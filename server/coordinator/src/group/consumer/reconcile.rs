@@ -1,5 +1,7 @@
 //! A member's way from what it has to its target.
 
+use std::collections::BTreeSet;
+
 use super::{Consumer, Current, Member, Owned, Partitions, Progress};
 use crate::group::step::Turn;
 use crate::group::stored::Key;
@@ -15,6 +17,21 @@ impl Consumer {
             member.rebalance_deadline = is_revoking.then(|| turn.deadline_in(member.details.rebalance_timeout_ms));
         }
         self.set_current(turn, id, next);
+        has_changed
+    }
+
+    /// A member that is still giving up partitions also gives up those of the topics that it has dropped meanwhile.
+    /// Returns whether there were any.
+    pub(super) fn revoke_unsubscribed(&mut self, turn: &mut Turn<'_>, id: &str) -> bool {
+        let is_revoking = |member: &&Member| member.current.progress == Progress::Revoking;
+        let Some(member) = self.members.get(id).filter(is_revoking) else { return false };
+        let topics = self.topics_of(&member.details).filter_map(|name| turn.catalog.by_name.get(name));
+        let (topics, mut next) = (BTreeSet::from_iter(topics.map(|topic| topic.id)), member.current.clone());
+        next.revoking.extend(next.assigned.extract_if(.., |(topic, _), _| !topics.contains(topic)));
+        let has_changed = next != member.current;
+        if has_changed {
+            self.set_current(turn, id, next);
+        }
         has_changed
     }
 
@@ -40,7 +57,7 @@ impl Consumer {
         let stays = match current.progress {
             Progress::Stable => current.epoch == self.target_epoch,
             Progress::Revoking => still_owns(&current.revoking),
-            Progress::Waiting => current.epoch == self.target_epoch && !self.has_free_target(member),
+            Progress::Waiting => current.previous_epoch == self.target_epoch && !self.has_free_target(member),
         };
         if stays {
             return None;

@@ -76,7 +76,7 @@ fn unquote(text: &str) -> String {
 
 impl Consumer {
     /// Some may not exist, and some come twice.
-    fn topics_of<'a>(&'a self, details: &'a Details) -> impl Iterator<Item = &'a String> {
+    pub(super) fn topics_of<'a>(&'a self, details: &'a Details) -> impl Iterator<Item = &'a String> {
         details.topics.iter().chain(self.patterns.get(&details.regex).into_iter().flat_map(|pattern| &pattern.topics))
     }
 

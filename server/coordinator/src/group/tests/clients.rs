@@ -203,8 +203,9 @@ impl Consumer {
                 (self.generation, self.stage) = (response.member_epoch, Stage::Running);
                 if let Some(assignment) = response.assignment {
                     let topics = assignment.topic_partitions.iter();
-                    self.owned = topics.flat_map(|row| row.partitions.iter().map(|at| (row.topic_id, *at))).collect();
-                    self.has_unreported_change = true;
+                    let owned = topics.flat_map(|row| row.partitions.iter().map(|at| (row.topic_id, *at))).collect();
+                    self.has_unreported_change = self.owned != owned;
+                    self.owned = owned;
                 }
             }),
         };

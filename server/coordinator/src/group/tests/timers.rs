@@ -1,6 +1,7 @@
 //! Each timer fires when it should, and not before.
 
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::consumer_group_heartbeat_request::TopicPartitions;
 
 use super::host::*;
 use crate::group::step::text;
@@ -97,12 +98,31 @@ fn a_member_that_keeps_revoked_partitions_is_fenced_even_across_a_restart() {
     host.restart();
     for _ in 0..REBALANCE_MS / 5000 {
         assert_eq!(host.beat(&bare_beat("slow", slow)).unwrap().member_epoch, slow);
-        assert_eq!(host.beat(&bare_beat("other", other)).unwrap().assignment, None);
+        let told = host.beat(&bare_beat("other", other)).unwrap().assignment;
+        assert!(told.is_none_or(|told| told.topic_partitions.is_empty()));
         host.pass(5000);
     }
     assert_eq!(host.beat(&bare_beat("slow", slow)).unwrap_err().code, ResponseError::UnknownMemberId);
     let assignment = host.beat(&bare_beat("other", other)).unwrap().assignment.unwrap();
     assert_eq!(assignment.topic_partitions[0].partitions, [0, 1, 2, 3]);
+}
+
+#[test]
+fn an_assignment_is_repeated_until_it_is_confirmed() {
+    let mut host = Host::new(|_| {});
+    let joined = host.beat(&first_beat("m", &["a"])).unwrap();
+    let bare = bare_beat("m", joined.member_epoch);
+    let count_reminders = |host: &mut Host| {
+        let beats = (0..4).map(|_| {
+            host.pass(SESSION_MS / 2);
+            host.beat(&bare).unwrap().assignment
+        });
+        beats.filter(|told| *told == joined.assignment).count()
+    };
+    assert_eq!(count_reminders(&mut host), 2);
+    let owned = TopicPartitions::default().with_topic_id(host.topics["a"].0).with_partitions(vec![0, 1, 2, 3]);
+    host.beat(&bare.clone().with_topic_partitions(Some(vec![owned]))).unwrap();
+    assert_eq!(count_reminders(&mut host), 0);
 }
 
 #[test]
