@@ -9,7 +9,7 @@ from soaking.run import soak
 
 @pytest.mark.timeout(600)
 def test_nothing_is_lost_doubled_or_reordered_by_kills_and_bucket_faults(tmp_path, minio):
-    report = soak(tmp_path, minio, kills=10, pause=1, seed=1)
+    report = soak(tmp_path, minio, kills=10, pause=0.5, seed=1)
     assert report.anomalies == []
     for figure in ("transactions committed", "transactions of the copiers", "exported rows"):
         assert report.figures[figure] > 0

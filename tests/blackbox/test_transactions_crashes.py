@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from harness.batches import split
+from harness.batches import TRANSACTIONAL, batch, split
 from harness.errors import Error
 from harness.events import events
-from harness.raw import LATEST, checked
+from harness.raw import LATEST, checked, produce_request, produced
 from harness.transactions import Producer
 from harness.wait import wait_until
 
@@ -183,6 +183,27 @@ def test_deleting_the_offline_topic_frees_the_transaction(server):
     checked(producer.end(True))
     server.raw.delete_topic(TOPIC)
     producer.wait_for("CompleteCommit")
+
+
+def test_no_batch_overtakes_one_that_was_told_to_retry(server):
+    other, producer = server.raw.create_topic(), open_transaction(server)
+    server.kill()
+    shutil.rmtree(server.partition_dir(TOPIC, 1))
+    restart(server, producer)
+    checked(producer.end(True))
+
+    def send(written, sequence):
+        data = batch(
+            written, producer_id=producer.id, epoch=0, sequence=sequence, flags=TRANSACTIONAL
+        )
+        request = produce_request(other, data) | {"transactional_id": ID}
+        return produced(server.raw.call("Produce", 9, **request))["error_code"]
+
+    assert send(A, 0) == Error.NOT_ENOUGH_REPLICAS
+    server.raw.delete_topic(TOPIC)
+    checked(producer.add(other))
+    assert send(B, len(A)) == Error.OUT_OF_ORDER_SEQUENCE_NUMBER
+    assert (send(A, 0), send(B, len(A))) == (0, 0)
 
 
 def test_a_transaction_that_the_coordinator_does_not_know_is_aborted_at_the_start(server):

@@ -16,7 +16,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="tests/soak", description=__doc__)
     parser.add_argument("--kills", type=int, default=200, help="default: %(default)s")
     parser.add_argument(
-        "--pause", type=float, default=1.2, help="mean seconds between kills (%(default)s)"
+        "--pause",
+        type=float,
+        default=0.5,
+        help="mean seconds between kills, if the clients keep up (%(default)s)",
     )
     parser.add_argument(
         "--seed",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
 from .history import COPY, LEDGER, PLAIN, Place, Write
 from .worker import Worker, retrying
@@ -61,7 +61,7 @@ class Member(Worker):
             if not (error := message.error()):
                 on_message(message)
                 self.batch.append(message)
-            elif error.fatal():
+            elif error.code() == KafkaError._FATAL:
                 raise KafkaException(error)
             else:
                 self.history.events[f"consumers told of {error.name()}"] += 1
@@ -118,7 +118,8 @@ class Copier(Member):
         while not self.stopping.is_set():
             producer = Producer(self.settings | {"transactional.id": self.name})
             retrying(producer.init_transactions)
-            with closing(new_consumer(self.settings | CLASSIC, COPIERS)) as consumer:
+            static = self.settings | CLASSIC | {"group.instance.id": self.name}
+            with closing(new_consumer(static, COPIERS)) as consumer:
                 self.join_group(consumer, [LEDGER], lambda *_: None)
                 try:
                     while not self.stopping.is_set() and self.rng.random() > 0.002:

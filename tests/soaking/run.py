@@ -18,7 +18,7 @@ from harness.wait import wait_until
 
 from . import checks
 from .history import COPY, LEDGER, PARTITIONS, PLAIN, TABLE, TOPICS, History
-from .readers import READER_GROUPS, Copier, Reader
+from .readers import READER_GROUPS, Copier, Member, Reader
 from .worker import PATIENCE, Worker, client_log, client_settings
 from .writers import IdempotentWriter, TransactionalWriter, Version2Writer
 
@@ -89,7 +89,9 @@ def soak(
             wait_until(lambda: all(w.successes for w in writers), "the first writes", PATIENCE)
             rng = random.Random(seed)
             for kill in range(1, kills + 1):
-                live_and_die(server, proxy, writers, history, rng, pause)
+                # A group needs a session's length of calm to drop a member that a kill left behind.
+                awaited = [*writers, *readers] if kill % 20 == 0 else [rng.choice(writers)]
+                live_and_die(server, proxy, awaited, history, rng, pause)
                 if progress and kill % 10 == 0:
                     print(f"{kill} kills, {len(history.transactions)} transactions", flush=True)
                 if history.anomalies:
@@ -130,18 +132,23 @@ def make_clients(
 def live_and_die(
     server: Tierlog,
     proxy: FaultProxy,
-    writers: Sequence[Worker],
+    awaited: Sequence[Worker],
     history: History,
     rng: random.Random,
     pause: float,
 ) -> None:
-    """One life, which lasts at least until a write has succeeded, whatever ails the bucket."""
-    death, before = time.monotonic() + rng.uniform(0, 2 * pause), sum(w.successes for w in writers)
+    """One life. Each of the `awaited` must get something done in it; writers, despite faults."""
+    death = time.monotonic() + rng.uniform(0, 2 * pause)
+    before = [worker.successes for worker in awaited]
     time.sleep(rng.uniform(0, pause / 4))
     proxy.clear()
     if rng.random() < 0.5:
         rng.choice(FAULTS)(proxy)
-    wait_until(lambda: sum(w.successes for w in writers) > before, "a write", PATIENCE)
+    for worker, successes in zip(awaited, before, strict=True):
+        if isinstance(worker, Member):
+            # One that has fallen behind reads from the bucket.
+            proxy.clear()
+        wait_for_more(worker, successes)
     time.sleep(max(0, death - time.monotonic()))
     if not server.running:
         raise AssertionError(f"the server stopped by itself:\n{server.logs()}")
@@ -153,6 +160,11 @@ def live_and_die(
         server.kill()
         history.events["further kills, just after a start"] += 1
     server.start()
+
+
+def wait_for_more(worker: Worker, successes: int) -> None:
+    what = f"{worker.name} to get on"
+    wait_until(lambda: worker.successes > successes or not worker.is_alive(), what, PATIENCE)
 
 
 def stop(workers: Sequence[Worker], history: History) -> None:

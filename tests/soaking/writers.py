@@ -112,7 +112,7 @@ class TransactionalWriter(Writer):
 class Version2Writer(Writer):
     """Version 2, on a bare connection. At times it leaves a transaction to time out."""
 
-    TIMEOUT_MS = 3000
+    HASTY_MS, PATIENT_MS = 1000, 60_000
     FENCED = (Error.PRODUCER_FENCED, Error.INVALID_PRODUCER_EPOCH)
 
     def work(self) -> None:
@@ -120,7 +120,8 @@ class Version2Writer(Writer):
             if self.stopping.is_set():
                 return
             name = f"{self.name}-{generation}"
-            self.producer = transactions.Producer(self.connect(), name, True, self.TIMEOUT_MS)
+            timeout_ms = self.HASTY_MS if generation % 2 else self.PATIENT_MS
+            self.producer = transactions.Producer(self.connect(), name, True, timeout_ms)
             self.ask(lambda: {"error_code": 0, "started": self.producer.init()})
             while not self.stopping.wait(0.02) and self.transact(self.next_transaction()):
                 pass
@@ -155,9 +156,9 @@ class Version2Writer(Writer):
             if not self.ask(partial(self.producer.produce, topic, [Event(*event)], partition)):
                 return False
         fate = self.rng.random()
-        commit = fate < 0.75
-        if fate > 0.99 or not self.ask(partial(self.producer.end, commit)):
+        commit, is_hasty = fate < 0.75, self.producer.timeout_ms == self.HASTY_MS
+        if (is_hasty and fate > 0.7) or not self.ask(partial(self.producer.end, commit)):
             return False
         transaction.outcome = Outcome.COMMITTED if commit else Outcome.ABORTED
         self.successes += commit
-        return True
+        return fate < 0.95

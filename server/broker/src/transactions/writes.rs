@@ -105,7 +105,12 @@ impl Broker {
         let (header, adds) = (batch.header(), claim.adds_implicitly());
         let (producer_id, epoch) = (header.producer_id, header.producer_epoch);
         let admission = self.admit_transactional_write(id, producer_id, epoch, &topic.name, partition.index, adds);
-        let _guard = admission.await.map_err(|refusal| claim.translate(refusal))?;
+        let _guard = admission.await.map_err(|refusal| claim.translate(refusal)).inspect_err(|refusal| {
+            // The producer will send it again, and the batches behind it must not get in first.
+            if matches!(refusal.code, ResponseError::NotEnoughReplicas | ResponseError::ConcurrentTransactions) {
+                partition.log.hot().expect(batch, self.now_ms());
+            }
+        })?;
         // Such a producer starts every transaction at 0, so this batch has overtaken one that was refused.
         if adds && header.base_sequence != 0 && partition.log.hot().producers().get(producer_id).is_none() {
             let error = SequenceError::OutOfOrder { sent: header.base_sequence, expected: 0 };

@@ -13,10 +13,9 @@ const PREVIOUS_ID_TAG: usize = 0;
 const SUCCESSOR_TAG: usize = 1;
 const PREVIOUS_EPOCH_TAG: usize = 4;
 
-/// The partition of the state topic that Kafka would choose: by Java's hash of the id.
+/// Kafka spreads transactional ids over partitions as it does groups.
 pub fn partition_of_id(id: &str, partitions: usize) -> usize {
-    let hash = id.encode_utf16().fold(0i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
-    hash.checked_abs().unwrap_or(0) as usize % partitions
+    crate::group::partition_of_group(id, partitions)
 }
 
 pub fn encode_key(id: &str) -> Vec<u8> {
