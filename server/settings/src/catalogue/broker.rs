@@ -39,9 +39,13 @@ pub(super) static SETTINGS: &[Setting] = &[
     effective("bucket.request.timeout.ms", Long, "Time for one bucket request, plus 1 s per 128 KiB that it moves.")
         .default("30000")
         .between(1, i32::MAX as i64),
-    effective("bucket.poll.interval.ms", Long, "Time between checks of who owns the bucket, and of a replica for news.")
-        .default("2000")
-        .min(10),
+    effective(
+        "bucket.poll.interval.ms",
+        Long,
+        "Time between checks of who owns the bucket, and of a replica for news.",
+    )
+    .default("2000")
+    .min(10),
     effective("bucket.upload.concurrency", Int, "Uploads that run at once.").default("4").between(1, 1024),
     effective("shutdown.flush.timeout.ms", Long, "Time that a clean stop spends on uploading; 0 skips it.")
         .default("20000")
