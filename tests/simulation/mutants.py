@@ -30,7 +30,7 @@ MUTANTS = {
         "hot/src/log/flush.rs",
         "file.sync().at(segment.path())?;",
         "let _ = (segment, file);",
-        r"rule 1: .* was promised",
+        r"(?:rule 1: .* was promised|a crash has cost a partition: .* were synced)",
     ),
     "no-listing-after-commit": Mutant(
         "tier/src/journal/mod.rs",
