@@ -148,7 +148,7 @@ def live_and_die(
         if isinstance(worker, Member):
             # One that has fallen behind reads from the bucket.
             proxy.clear()
-        wait_for_more(worker, successes)
+        wait_for_more(worker, successes, history)
     time.sleep(max(0, death - time.monotonic()))
     if not server.running:
         raise AssertionError(f"the server stopped by itself:\n{server.logs()}")
@@ -162,9 +162,12 @@ def live_and_die(
     server.start()
 
 
-def wait_for_more(worker: Worker, successes: int) -> None:
+def wait_for_more(worker: Worker, successes: int, history: History) -> None:
     what = f"{worker.name} to get on"
-    wait_until(lambda: worker.successes > successes or not worker.is_alive(), what, PATIENCE)
+    try:
+        wait_until(lambda: worker.successes > successes or not worker.is_alive(), what, PATIENCE)
+    except TimeoutError as error:
+        history.anomalies.append(str(error))
 
 
 def stop(workers: Sequence[Worker], history: History) -> None:
