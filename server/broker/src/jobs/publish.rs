@@ -80,6 +80,10 @@ impl Broker {
             let noted = self.change(|change| change.commit(Command::Published { bucket_url })).await;
             // A full disk must not keep uploads from freeing it. The next start notes it instead.
             if let Err(error) = noted {
+                // Unless the disk knows its bucket, the next start could not do without it.
+                if current.bucket_url.as_deref() != Some(self.tier.bucket.url()) {
+                    return Err(TierError::Unavailable(error.message));
+                }
                 tracing::warn!(%error, "cannot note on disk that the metadata is in the bucket");
             }
         }
