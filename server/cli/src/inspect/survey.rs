@@ -75,17 +75,13 @@ pub async fn survey(bucket: &Bucket, options: Options, quiet: bool) -> Result<Re
     for name in &inventory.exports {
         report.exports.extend(exports::check(bucket, name, options.is_deep, &mut report.findings).await?);
     }
-    let on_checked = |bytes| progress.inc(bytes);
-    let check = async |partition: &mut Partition| {
-        let checked = audit::check_partition(bucket, &partition.folder, options, &on_checked).await?;
+    let on_checked = &|bytes| progress.inc(bytes);
+    let checks = report.partitions.iter_mut().map(|partition| async move {
+        let checked = audit::check_partition(bucket, &partition.folder, options, on_checked).await?;
         partition.totals = checked.totals;
         Ok::<_, TierError>(checked.findings)
-    };
-    let found: Vec<_> = stream::iter(&mut report.partitions)
-        .map(|it| check(it))
-        .buffer_unordered(PARTITIONS_AT_ONCE)
-        .try_concat()
-        .await?;
+    });
+    let found: Vec<_> = stream::iter(checks).buffer_unordered(PARTITIONS_AT_ONCE).try_concat().await?;
     report.findings.extend(found);
     let overruns = report.exports.iter().flat_map(|export| export.overruns(&report.partitions));
     let is_news = |overrun: &Finding| !report.findings.iter().any(|known| known.key.starts_with(&overrun.key));
