@@ -39,6 +39,20 @@ pub(super) struct KeyMap {
     max_slots: usize,
 }
 
+/// One bit for each offset of a map's range: whether it is its key's newest.
+#[derive(Debug)]
+pub(super) struct Survivors {
+    pub base_offset: i64,
+    bits: Vec<u64>,
+}
+
+impl Survivors {
+    pub fn contains(&self, offset: i64) -> bool {
+        let distance = offset.wrapping_sub(self.base_offset) as usize;
+        self.bits.get(distance / 64).is_some_and(|word| word >> (distance % 64) & 1 == 1)
+    }
+}
+
 impl KeyMap {
     /// Never uses more than `budget_bytes`, even while it grows.
     pub fn new(base_offset: i64, budget_bytes: usize) -> Self {
@@ -85,6 +99,18 @@ impl KeyMap {
     pub fn get(&self, key: Fingerprint) -> Option<Newest> {
         let Slot { high, newest, .. } = self.slots[self.find(key)];
         (high != 0).then(|| Newest { offset: self.base_offset + i64::from(newest >> 1), was_deleted: newest & 1 == 1 })
+    }
+
+    /// `None` if they would not fit in the part of the budget that growing needed.
+    pub fn survivors(&self, end_offset: i64) -> Option<Survivors> {
+        let words = usize::try_from(end_offset - self.base_offset).ok()?.div_ceil(64);
+        let fits = words * size_of::<u64>() <= self.max_slots / GROWTH * size_of::<Slot>();
+        let mut bits = fits.then(|| vec![0; words])?;
+        for slot in self.slots.iter().filter(|slot| slot.high != 0) {
+            let distance = (slot.newest >> 1) as usize;
+            *bits.get_mut(distance / 64)? |= 1 << (distance % 64);
+        }
+        Some(Survivors { base_offset: self.base_offset, bits })
     }
 
     fn home(&self, key: Fingerprint) -> usize {

@@ -115,7 +115,7 @@ impl Cleaner<'_> {
         let Some(first) = manifest.entries.first() else { return Ok(None) };
         let mut limit = self.policy.keep_from.min(manifest.end_offset);
         if let Some(compaction) = self.policy.compaction {
-            let is_due = |cleaned_ms: i64| self.now_ms() - cleaned_ms >= compaction.delete_retention_ms;
+            let is_due = |cleaned_ms: i64| self.now_ms().saturating_sub(cleaned_ms) >= compaction.delete_retention_ms;
             let oldest = manifest.cleaning.tombstones.first();
             if let Some(due) = oldest.filter(|range| is_due(range.cleaned_ms) && range.offsets.end <= limit) {
                 return Ok(Some(Step::DropTombstones(due.offsets.clone())));
@@ -167,7 +167,7 @@ impl Cleaner<'_> {
             bytes_in(manifest, from..until) >= compaction.min_dirty_ratio * bytes_in(manifest, cleanable.clone());
         if let Some(max_lag_ms) = compaction.max_lag_ms {
             let oldest = self.log.find_segment(manifest, |entry| entry.end_offset > from).await?;
-            is_due |= oldest.is_some_and(|segment| self.now_ms() - segment.first_append_ms >= max_lag_ms);
+            is_due |= oldest.is_some_and(|segment| self.now_ms().saturating_sub(segment.first_append_ms) >= max_lag_ms);
             return Ok(exact_round(until).filter(|_| is_due));
         }
         Ok(is_due.then_some(Step::Compact { from, until, is_exact: false }))

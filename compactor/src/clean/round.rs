@@ -71,7 +71,8 @@ impl Cleaner<'_> {
     ) -> Result<u64, TierError> {
         let Mapping { map, offsets, max_timestamp, last_tombstone, .. } =
             self.map_keys(manifest, dirty, compaction.map_bytes).await?;
-        let sieve = Sieve::Superseded { map, end_offset: offsets.end };
+        let end_offset = offsets.end;
+        let sieve = blocking(move || Sieve::Superseded { survivors: map.survivors(end_offset), map, end_offset }).await;
         let markers = Markers::below(offsets.end, self.now_ms(), compaction.delete_retention_ms);
         let sifted = self.sift(manifest, 0..offsets.end, sieve, markers, is_exact, max_timestamp).await?;
         if !sifted.is_complete {

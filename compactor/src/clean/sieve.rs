@@ -3,9 +3,9 @@
 use std::ops::{AddAssign, Range};
 
 use tierlog_hot::Aborted;
-use tierlog_hot::batch::{self, Batch, BatchBuilder, BatchError, Record};
+use tierlog_hot::batch::{self, Batch, BatchBuilder, BatchError, Header, Record};
 
-use super::key_map::{Fingerprint, KeyMap};
+use super::key_map::{Fingerprint, KeyMap, Survivors};
 
 /// Records are looked up in groups of this many, so that their cache misses overlap.
 const GROUP: usize = 64;
@@ -15,7 +15,7 @@ pub(super) enum Sieve {
     Open,
     /// Drops what the map supersedes, what was aborted and, as Kafka does, records without a key.
     /// The map ends at `end_offset`.
-    Superseded { map: KeyMap, end_offset: i64 },
+    Superseded { map: KeyMap, survivors: Option<Survivors>, end_offset: i64 },
     /// Drops the tombstones in this range.
     Tombstones(Range<i64>),
 }
@@ -67,6 +67,23 @@ pub(super) fn for_each_keyed<'a, M: std::borrow::Borrow<KeyMap>>(
     }
 }
 
+/// Counts the dropped records only.
+fn keep_known(
+    batch: &Batch<'_>,
+    survivors: &Survivors,
+    scratch: &mut Vec<u8>,
+    kept: &mut BatchBuilder,
+) -> Result<Garbage, BatchError> {
+    let (mut records, mut garbage) = (batch.records(scratch)?, Garbage::default());
+    while let Some((record, encoded)) = records.next_encoded().transpose()? {
+        match survivors.contains(record.offset) {
+            true => kept.keep_encoded(&record, encoded),
+            false => garbage.records += 1,
+        }
+    }
+    Ok(garbage)
+}
+
 impl Sieve {
     /// The garbage in whole `batches`.
     pub fn survey(&self, batches: &[u8], aborted: &[Aborted]) -> Result<Garbage, BatchError> {
@@ -89,7 +106,10 @@ impl Sieve {
         for batch in batch::batches(batches) {
             let batch = batch?;
             let mut survivors = BatchBuilder::like(&batch.header, batch.header.codec()?);
-            let dropped = self.judge(&batch, aborted, &mut scratch, |record| survivors.keep(record))?;
+            let dropped = match self.survivors_of(&batch.header) {
+                Some(known) => keep_known(&batch, known, &mut scratch, &mut survivors)?,
+                None => self.judge(&batch, aborted, &mut scratch, |record| survivors.keep(record))?,
+            };
             garbage += dropped;
             let is_emptied = dropped.records >= batch.header.record_count as u64 && !batch.header.is_control();
             if is_emptied && batch.header.end_offset() < end_offset {
@@ -101,6 +121,13 @@ impl Sieve {
             }
         }
         Ok((out, garbage))
+    }
+
+    /// For a batch of data that lies within the mapped range, which spares its keys a second look-up.
+    fn survivors_of(&self, batch: &Header) -> Option<&Survivors> {
+        let Self::Superseded { survivors: Some(survivors), end_offset, .. } = self else { return None };
+        let is_mapped = survivors.base_offset <= batch.base_offset && batch.end_offset() <= *end_offset;
+        (is_mapped && !batch.is_control()).then_some(survivors)
     }
 
     /// Passes the records that stay to `keep`, but only if the batch can hold garbage at all.
@@ -126,7 +153,7 @@ impl Sieve {
             Self::Superseded { .. } if header.record_count > 0 && Aborted::of(aborted, header).is_some() => {
                 return Ok(Garbage { records: header.record_count as u64, bytes: header.len as u64, is_urgent: true });
             }
-            Self::Superseded { map, end_offset } if header.base_offset < *end_offset && !header.is_control() => {
+            Self::Superseded { map, end_offset, .. } if header.base_offset < *end_offset && !header.is_control() => {
                 for_each_keyed(&mut &*map, batch.records(scratch)?, |map, record, key| {
                     let verdict = match key.map(|key| map.get(key).filter(|newest| newest.offset > record.offset)) {
                         Some(Some(newest)) if newest.was_deleted => Verdict::DropUrgently,

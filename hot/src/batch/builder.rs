@@ -81,6 +81,17 @@ impl BatchBuilder {
         self.write(offset_delta, record.timestamp, record.key, record.value, record.headers);
     }
 
+    /// Like [`keep`](Self::keep), by copying the record's bytes. A builder takes one of the two only.
+    pub fn keep_encoded(&mut self, record: &Record<'_>, encoded: &[u8]) {
+        if self.header.record_count == 0 {
+            self.header.max_timestamp = record.timestamp;
+            self.plain.reserve(self.header.len);
+        }
+        self.header.max_timestamp = self.header.max_timestamp.max(record.timestamp);
+        self.header.record_count += 1;
+        self.plain.extend_from_slice(encoded);
+    }
+
     fn write<'h>(
         &mut self,
         offset_delta: i64,

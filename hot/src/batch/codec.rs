@@ -40,10 +40,7 @@ impl Codec {
             Self::None => return Ok(payload),
             Self::Gzip => drain(flate2::bufread::MultiGzDecoder::new(payload), scratch, limit)?,
             Self::Snappy => unsnap(payload, scratch, limit)?,
-            Self::Lz4 if !is_plain_lz4_frame(payload) => {
-                return Err(undecodable("it is not one whole LZ4 frame of independent blocks"));
-            }
-            Self::Lz4 => drain(lz4_flex::frame::FrameDecoder::new(payload), scratch, limit)?,
+            Self::Lz4 => super::lz4::decompress(payload, scratch, limit)?,
             Self::Zstd => drain(zstd::Decoder::with_buffer(payload).map_err(undecodable)?, scratch, limit)?,
         }
         Ok(scratch)
@@ -83,28 +80,6 @@ fn drain(decoder: impl Read, out: &mut Vec<u8>, limit: usize) -> Result<(), Batc
         return Err(BatchError::TooLarge(limit));
     }
     Ok(())
-}
-
-/// The decoder lets a missing end mark, trailing bytes and linked blocks pass, and consumers would choke on each.
-fn is_plain_lz4_frame(payload: &[u8]) -> bool {
-    const MAGIC: &[u8] = b"\x04\x22\x4d\x18";
-    const INDEPENDENT_BLOCKS: u8 = 0x20;
-    let after_frame = || {
-        let mut rest = payload.strip_prefix(MAGIC)?;
-        let flags = *rest.first().filter(|&flags| flags & INDEPENDENT_BLOCKS != 0)?;
-        let optional = |flag: u8, len: usize| if flags & flag == 0 { 0 } else { len };
-        let (block_checksum, content_size, content_checksum) =
-            (optional(0x10, 4), optional(0x08, 8), optional(0x04, 4));
-        rest = rest.get(3 + content_size..)?;
-        loop {
-            let (len, tail) = rest.split_first_chunk()?;
-            rest = match u32::from_le_bytes(*len) {
-                0 => return tail.get(content_checksum..),
-                len => tail.get((len & 0x7fff_ffff) as usize + block_checksum..)?,
-            };
-        }
-    };
-    after_frame().is_some_and(<[u8]>::is_empty)
 }
 
 fn unsnap(payload: &[u8], out: &mut Vec<u8>, limit: usize) -> Result<(), BatchError> {

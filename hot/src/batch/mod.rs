@@ -5,6 +5,7 @@
 mod builder;
 mod codec;
 mod header;
+mod lz4;
 mod marker;
 mod record;
 #[cfg(test)]

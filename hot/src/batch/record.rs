@@ -55,6 +55,13 @@ impl<'a> Records<'a> {
         }
     }
 
+    /// The next record, with the bytes that encode it.
+    #[inline]
+    pub fn next_encoded(&mut self) -> Option<Result<(Record<'a>, &'a [u8]), BatchError>> {
+        let before = self.rest.0;
+        Some(self.next()?.map(|record| (record, &before[..before.len() - self.rest.0.len()])))
+    }
+
     #[inline]
     fn parse_next(&mut self) -> Option<Record<'a>> {
         let mut body = Cursor(self.rest.nullable_bytes()??);

@@ -159,7 +159,7 @@ impl Log {
         self.expect(batch, now_ms);
         let extent = self.active.extent();
         let overflows_index = extent.end_offset + count - extent.base_offset > i32::MAX.into();
-        let is_old = now_ms - extent.first_append_ms >= config.segment_ms;
+        let is_old = now_ms.saturating_sub(extent.first_append_ms) >= config.segment_ms;
         if extent.bytes + size as u64 > config.segment_bytes || overflows_index || is_old {
             self.roll()?;
         }

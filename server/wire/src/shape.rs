@@ -39,6 +39,10 @@ pub const UUID: Shape = Shape::Fixed(16);
 
 /// A tagged field may decode into a B-tree node, which takes as much memory as this many of the largest elements.
 const TAGGED_FIELD_WEIGHT: usize = 4;
+/// Kafka's limit, in flexible versions too.
+const MAX_TEXT_BYTES: usize = i16::MAX as usize;
+/// An element counts once more for every so many bytes of the name that it comes under.
+const NAME_BYTES_PER_ELEMENT: usize = 512;
 
 pub(crate) fn known_tag(fields: &[Shape], wanted: u32) -> Option<&'static Shape> {
     fields.iter().find_map(|field| match field {
@@ -53,6 +57,8 @@ pub(crate) struct Walk<'a> {
     flexible: bool,
     elements: usize,
     max_elements: usize,
+    /// The longest text so far in the enclosing structs. A handler may hash or copy it for each element under it.
+    longest_name: usize,
 }
 
 impl<'a> Walk<'a> {
@@ -64,7 +70,7 @@ impl<'a> Walk<'a> {
         flexible: bool,
         max_elements: usize,
     ) -> Result<usize, WireError> {
-        let mut walk = Self { rest: bytes, version, flexible, elements: 0, max_elements };
+        let mut walk = Self { rest: bytes, version, flexible, elements: 0, max_elements, longest_name: 0 };
         walk.value(shape)?;
         Ok(bytes.len() - walk.rest.len())
     }
@@ -74,6 +80,10 @@ impl<'a> Walk<'a> {
             Shape::Fixed(size) => self.skip(size),
             Shape::Text => {
                 let length = self.length(|prefix| i16::from_be_bytes(prefix).into())?;
+                if length > MAX_TEXT_BYTES {
+                    return Err(WireError::malformed("a string is longer than 32,767 bytes"));
+                }
+                self.longest_name = self.longest_name.max(length);
                 self.skip(length)
             }
             Shape::Blob => {
@@ -82,8 +92,8 @@ impl<'a> Walk<'a> {
             }
             Shape::Array(element) => {
                 let count = self.length(i32::from_be_bytes)?;
-                self.admit(count, 1)?;
-                (0..count).try_for_each(|_| self.value(element))
+                self.admit(count, 1 + self.longest_name / NAME_BYTES_PER_ELEMENT)?;
+                (0..count).try_for_each(|_| self.nested(element))
             }
             Shape::Struct(fields) => {
                 fields.iter().try_for_each(|field| self.value(field))?;
@@ -97,6 +107,11 @@ impl<'a> Walk<'a> {
             Shape::Until(last, field) if self.version <= last => self.value(field),
             Shape::Since(..) | Shape::Until(..) | Shape::Tagged(..) => Ok(()),
         }
+    }
+
+    fn nested(&mut self, shape: &Shape) -> Result<(), WireError> {
+        let outer_name = self.longest_name;
+        self.value(shape).inspect(|()| self.longest_name = outer_name)
     }
 
     fn tagged_fields(&mut self, fields: &[Shape]) -> Result<(), WireError> {

@@ -146,3 +146,19 @@ impl Sample {
         }
     }
 }
+
+#[test]
+fn a_long_name_counts_for_each_element_under_it() {
+    use crate::messages::fetch_request::{FetchPartition, FetchTopic};
+
+    let decodes = |name_bytes: usize, partitions: usize| {
+        let topic = FetchTopic::default().with_topic(crate::messages::TopicName("t".repeat(name_bytes).into()));
+        let topics = vec![topic.with_partitions(vec![FetchPartition::default(); partitions])];
+        let mut body = bytes::BytesMut::new();
+        let request = crate::messages::FetchRequest::default().with_topics(topics);
+        crate::protocol::Encodable::encode(&request, &mut body, 12).unwrap();
+        crate::decode_request::<crate::messages::FetchRequest>(&mut body.freeze(), 12).is_ok()
+    };
+    assert!(decodes(249, 10_000) && decodes(32_767, 100));
+    assert!(!decodes(32_767, 10_000) && !decodes(32_768, 1));
+}

@@ -6,6 +6,7 @@ mod checksum;
 mod connect;
 mod credentials;
 mod diagnosis;
+mod folder_upload;
 mod prepare;
 #[cfg(test)]
 mod tests;

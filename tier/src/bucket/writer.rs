@@ -7,6 +7,7 @@ use object_store::path::Path;
 use object_store::{MultipartUpload, ObjectStoreExt, PutMode};
 use tokio::task::JoinHandle;
 
+use super::folder_upload::FolderUpload;
 use super::{Bucket, Kind};
 use crate::{TierError, joined};
 
@@ -91,9 +92,12 @@ impl ObjectWriter {
             Some(multipart) => multipart,
             None => {
                 bucket.writable()?;
-                let store = bucket.bulk_store().await;
+                let (store, target) = (bucket.bulk_store().await, self.target());
                 bucket.stats().puts.fetch_add(1, Relaxed);
-                bucket.timed(&key, 0, store.put_multipart(&Path::from(self.target()))).await?
+                match &bucket.0.kind {
+                    Kind::Folder(root) => bucket.timed(&key, 0, FolderUpload::create(root.join(target))).await?,
+                    _ => bucket.timed(&key, 0, store.put_multipart(&Path::from(target))).await?,
+                }
             }
         };
         let len = self.part.len() as u64;

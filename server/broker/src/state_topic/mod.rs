@@ -96,11 +96,7 @@ impl Broker {
             builder.set_transactional();
         }
         records.iter().for_each(|(key, value)| builder.push(now_ms, Some(key), value.as_deref(), &[]));
-        let partition = topic.partition(shard as i32)?;
-        if topic.name == OFFSETS_TOPIC {
-            partition.data_dir().admit_offsets(builder.plain_len(), self.settings.broker().disk_reserve_bytes)?;
-        }
-        self.append_now(partition, &topic.config, &builder.accept(), Acks::All)
+        self.append_now(topic.partition(shard as i32)?, &topic.config, &builder.accept(), Acks::All)
     }
 
     /// Moves the checkpoints up to the end of the sealed segments.

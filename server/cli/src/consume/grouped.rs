@@ -69,6 +69,10 @@ impl Reader<'_> {
                 self.remark_on(&assigned);
             }
             let cursors = self.resume(assigned).await?;
+            // Finding the starting points can outlast the session.
+            if !self.member.heartbeat().await? {
+                continue;
+            }
             if self.read_generation(cursors).await? {
                 return Ok(());
             }
