@@ -236,3 +236,20 @@ def test_the_time_out_survives_a_restart(server):
     restart(server, producer)
     producer.wait_for("CompleteAbort")
     assert visible(server) == NOTHING and is_settled(server)
+
+
+def test_a_restore_goes_past_an_open_transactions_damaged_partition(server, bucket):
+    producer = open_transaction(server)
+    producer.commit()
+    checked(producer.add(TOPIC, 1))
+    server.flush()
+    (index,) = (key for key in bucket.keys(f"topics/{TOPIC}-", ".index") if "/1/" in key)
+    intact = bucket.read(index)
+    bucket.write(index, bytes(len(intact)))
+    server.lose_disk()
+    server.args = ["--restore"]
+    restart(server, producer)
+    assert producer.end(True)["error_code"] == Error.INVALID_PRODUCER_ID_MAPPING
+    bucket.write(index, intact)
+    restart(server, producer)
+    assert visible(server) == EVERYTHING and is_settled(server)

@@ -75,6 +75,9 @@ impl Broker {
         state: Option<Transaction>,
         event: &mut Event,
     ) -> Result<(), Refusal> {
+        if state.as_ref().is_some_and(|state| state.phase == Phase::Ongoing) {
+            self.transactions.check_room()?;
+        }
         let topic = self.ensure_topic(TRANSACTIONS_TOPIC).await?;
         let record = (encode_key(&slot.id), state.as_ref().map(Transaction::encode));
         let produced = self.append_state(&topic, slot.shard(), &[record], None)?;

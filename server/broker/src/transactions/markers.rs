@@ -66,6 +66,10 @@ impl Broker {
     ) -> Result<(), Refusal> {
         let written = async {
             let topic = self.topic(name)?;
+            if topic.partition(index).is_err() && self.awaits_history(name, index) {
+                // Its transactions are ended as the bucket recorded them, once it can be restored.
+                return Ok(());
+            }
             // There is no other coordinator, so no epoch that an operator's marker has left may fence this one.
             let known = producer_in(&topic, index, producer.id)?;
             let coordinator_epoch = known.map_or(0, |known| known.coordinator_epoch.max(0));
@@ -77,6 +81,12 @@ impl Broker {
             Ok(()) | Err((ResponseError::UnknownTopicOrPartition | ResponseError::InvalidProducerEpoch, _)) => Ok(()),
             Err((_, refusal)) => Err(refusal),
         }
+    }
+
+    fn awaits_history(&self, name: &str, index: i32) -> bool {
+        let metadata = self.metadata();
+        let partition = metadata.topics.get(name).and_then(|topic| topic.partitions.get(index as usize));
+        partition.is_some_and(|partition| partition.awaits_history)
     }
 }
 

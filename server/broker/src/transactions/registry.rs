@@ -1,6 +1,6 @@
 //! The transactional ids in memory.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
@@ -12,9 +12,13 @@ use super::{check_id, unavailable};
 use crate::Refusal;
 use crate::state_topic::SHARDS;
 
-/// New ids are refused beyond this much memory, which is about half a million short ones.
+/// New ids are refused beyond this much memory, which is about half a million short ids.
 const MAX_BYTES: usize = 256 << 20;
+/// So that the ids that there are can go on when no new one is taken.
+const OPEN_RESERVE_BYTES: usize = 64 << 20;
 const BYTES_PER_ID: usize = 500;
+const BYTES_PER_TOPIC: usize = 150;
+const BYTES_PER_PARTITION: usize = 10;
 
 pub(super) struct Slot {
     pub id: Arc<str>,
@@ -44,7 +48,8 @@ struct Index {
     loaded: [Option<Result<(), Refusal>>; SHARDS],
     by_id: BTreeMap<Arc<str>, Arc<Slot>>,
     by_producer: BTreeMap<i64, Arc<Slot>>,
-    open: BTreeSet<Arc<str>>,
+    /// The ids whose transaction is open, with the bytes of its partitions.
+    open: BTreeMap<Arc<str>, usize>,
     bytes: usize,
 }
 
@@ -73,10 +78,14 @@ impl Index {
             self.by_producer.remove(&id);
         }
         self.by_producer.extend(state.map(|state| (state.producer.id, slot.clone())));
-        match state.is_some_and(|state| state.phase.is_open()) {
-            true => self.open.insert(slot.id.clone()),
-            false => self.open.remove(&slot.id),
-        };
+        self.bytes -= self.open.remove(&slot.id).unwrap_or(0);
+        if let Some(state) = state.filter(|state| state.phase.is_open()) {
+            let topics = state.partitions.by_topic().iter();
+            let bytes: usize =
+                topics.map(|(name, indexes)| BYTES_PER_TOPIC + name.len() + BYTES_PER_PARTITION * indexes.len()).sum();
+            self.open.insert(slot.id.clone(), bytes);
+            self.bytes += bytes;
+        }
     }
 }
 
@@ -126,6 +135,11 @@ impl Transactions {
         }
     }
 
+    pub(super) fn check_room(&self) -> Result<(), Refusal> {
+        let full = || Refusal::new(ResponseError::CoordinatorNotAvailable, "too many transactions are open; try again");
+        (self.0.read().bytes < MAX_BYTES + OPEN_RESERVE_BYTES).then_some(()).ok_or_else(full)
+    }
+
     /// A slot can be removed while someone waits at its gate.
     pub(super) fn holds(&self, slot: &Arc<Slot>) -> bool {
         self.0.read().by_id.get(&slot.id).is_some_and(|current| Arc::ptr_eq(current, slot))
@@ -152,6 +166,6 @@ impl Transactions {
 
     pub(super) fn open(&self) -> Vec<Arc<Slot>> {
         let index = self.0.read();
-        index.open.iter().filter_map(|id| index.by_id.get(id).cloned()).collect()
+        index.open.keys().filter_map(|id| index.by_id.get(id).cloned()).collect()
     }
 }

@@ -23,14 +23,21 @@ pub use record::{MAX_ID_BYTES, decode_key, encode_key, partition_of_id};
 pub use rules::{Event, Refused};
 pub use state::{Partitions, Phase, Producer, Transaction};
 
+const MAX_PATTERN_BYTES: usize = 4096;
+const MAX_COMPILED_PATTERN_BYTES: usize = 64 << 10;
+
 /// A regular expression that a whole transactional id must match.
 pub struct IdPattern(regex_lite::Regex);
 
 impl IdPattern {
     pub fn new(pattern: &str) -> Option<Self> {
+        if pattern.len() > MAX_PATTERN_BYTES {
+            return None;
+        }
+        let build = |text: &str| regex_lite::RegexBuilder::new(text).size_limit(MAX_COMPILED_PATTERN_BYTES).build();
         // Alone first, since the brackets around it could mend a broken pattern.
-        regex_lite::Regex::new(pattern).ok()?;
-        regex_lite::Regex::new(&format!(r"\A(?:{pattern})\z")).ok().map(Self)
+        build(pattern).ok()?;
+        build(&format!(r"\A(?:{pattern})\z")).ok().map(Self)
     }
 
     pub fn matches(&self, id: &str) -> bool {

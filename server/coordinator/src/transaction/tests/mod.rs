@@ -100,5 +100,7 @@ fn records_round_trip_and_damaged_ones_never_panic() {
 fn a_pattern_must_match_the_whole_id() {
     let pattern = IdPattern::new("a|bc").unwrap();
     assert_eq!(["a", "bc", "ab", "abc"].map(|id| pattern.matches(id)), [true, true, false, false]);
-    assert!(IdPattern::new("a)(b").is_none());
+    for refused in ["a)(b", "(a{500}){500}", &"a".repeat(5000)] {
+        assert!(IdPattern::new(refused).is_none());
+    }
 }

@@ -114,8 +114,7 @@ pub async fn list_transactions(
     let rows = context.broker.list_transactions(|id, state: &Transaction, now_ms| {
         let is_wanted = (states.is_empty() || states.contains(state.phase.name()))
             && (producer_ids.is_empty() || producer_ids.contains(&state.producer.id))
-            && (request.duration_filter < 0 || now_ms.saturating_sub(state.started_ms) > request.duration_filter)
-            && pattern.as_ref().is_none_or(|pattern| pattern.matches(id));
+            && (request.duration_filter < 0 || now_ms.saturating_sub(state.started_ms) > request.duration_filter);
         is_wanted.then(|| {
             list_transactions_response::TransactionState::default()
                 .with_transactional_id(text(id).into())
@@ -124,8 +123,12 @@ pub async fn list_transactions(
         })
     });
     let unknown = request.state_filters.iter().filter(|name| !Phase::NAMES.contains(&name.as_str())).cloned();
+    let response = response.with_error_code(error_code(&rows));
+    let mut rows = rows.unwrap_or_default();
+    if let Some(pattern) = pattern {
+        rows.retain(|row| pattern.matches(&row.transactional_id));
+    }
     response
-        .with_error_code(error_code(&rows))
         .with_unknown_state_filters(first_of_each(unknown, Clone::clone).into_iter().map(|(name, _)| name).collect())
-        .with_transaction_states(rows.unwrap_or_default())
+        .with_transaction_states(rows)
 }
