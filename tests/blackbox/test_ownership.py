@@ -219,3 +219,32 @@ def test_a_folder_bucket_moves_to_s3_by_copying(new_server, bucket):
     assert f"{folder} is an older copy" in server.failed_start()
     shutil.rmtree(folder)
     assert new_server(args=RESTORE).start().raw.read(topic) == EVENTS + LATER + LATER
+
+
+def test_a_bucket_put_back_to_a_backup_costs_no_local_segment(server, bucket):
+    topic = with_history(server)
+    backup = set(bucket.keys("topics/"))
+    server.raw.append(topic, LATER)
+    server.stop()
+    lost = {key: bucket.read(key) for key in set(bucket.keys("topics/")) - backup}
+    for key in lost:
+        bucket.delete(key)
+    segments = server.start().segment_files(topic)
+    checked(server.raw.alter(topic, {"local.retention.ms": 0}))
+    wait_until(lambda: "the bucket lacks them" in str(server.partition(topic)["error"]), "an error")
+    assert server.segment_files(topic) == segments
+
+    server.kill()
+    (server.partition_dir(topic) / "tier.state").unlink()
+    server.start().offload(topic)
+    assert server.raw.read(topic) == EVENTS + LATER
+
+
+def test_a_running_owner_mends_its_damaged_metadata(new_server, bucket):
+    server = new_server(WATCHFUL).start()
+    topic = with_history(server)
+    head = bucket.keys("meta/")[-1]
+    bucket.write(head, bucket.read(head)[:-9])
+    wait_until(lambda: bucket.keys("meta/")[-1] != head, "a new entry")
+    server.restart(kill=True)
+    assert server.raw.read(topic) == EVENTS

@@ -292,3 +292,17 @@ def test_its_directory_and_an_owners_cannot_be_mixed_up(server, new_server, new_
     lost = new_server(bucket=None, args=READ_ONLY)
     assert "tierlog-bucket" in lost.failed_start()
     assert not (lost.directory / "tierlog-bucket").exists()
+
+
+def test_a_partition_without_its_manifest_is_not_served_as_empty(server, new_replica, bucket):
+    topic = with_history(server)
+    server.stop()
+    lost = {key: bucket.read(key) for key in bucket.keys("topics/") if "/manifest/" in key}
+    for key in lost:
+        bucket.delete(key)
+    replica = new_replica().start()
+    wait_until(lambda: "manifest/ is missing" in replica.logs(), "the loss to be named")
+    assert replica.raw.list_offset(topic, LATEST)["error_code"]
+    for key, data in sorted(lost.items(), reverse=True):
+        bucket.write(key, data)
+    wait_for_offset(replica, topic, len(EVENTS))

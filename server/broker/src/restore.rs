@@ -267,7 +267,7 @@ fn report(topics: &[Arc<Topic>], url: &str) -> String {
     let partitions = topics.iter().flat_map(|topic| topic.online()).count();
     let mut report = format!(
         "Restored {} topic(s) with {partitions} partition(s) from {url}.\n\
-         If the former server was flushed or stopped cleanly, nothing is missing.\n\
+         If the former server was flushed, or stopped cleanly with no warning in its log, nothing is missing.\n\
          If its disk was lost, each partition is a clean prefix: records that had not been uploaded are gone, and \
          transactions are whole per partition only, so one may be present in one partition and missing in another. \
          A committed transaction that was being written where a partition now ends keeps only its first records there.",

@@ -14,6 +14,11 @@ impl TieredLog {
         self.claim_with(&mut *self.writer.lock().await).await
     }
 
+    /// Whether this process has seen the manifest in the bucket, and not only its copy on disk.
+    pub fn has_claimed(&self) -> bool {
+        self.has_claimed.load(SeqCst)
+    }
+
     /// Starts a replacement for the segments from `base_offset` on. [`claim`](Self::claim) must have succeeded.
     pub fn segment_writer(&self, base_offset: i64) -> SegmentWriter {
         SegmentWriter::new(self.tier.clone(), self.folder.clone(), self.draft(), base_offset)
@@ -59,6 +64,7 @@ impl TieredLog {
         self.save_unsettled().await;
         let manifest = writer.journal.claim(|found| self.adopt(found.cloned().unwrap_or_default())).await?;
         self.publish(&manifest).await;
+        self.has_claimed.store(true, SeqCst);
         Ok(self.manifest())
     }
 
@@ -72,10 +78,11 @@ impl TieredLog {
         let evicted = if local_start > self.start_offset() { local_start } else { 0 };
         let known_end = self.manifest().end_offset.max(evicted);
         if end < known_end {
-            return Err(TierError::Refused(format!(
-                "offsets {end} to {known_end} of {folder} are neither on disk nor in the bucket; put its objects back, \
-                 or its segments"
-            )));
+            // Eviction must stop too: the disk may hold the only copy.
+            return Err(self.fail(TierError::Refused(format!(
+                "offsets {end} to {known_end} of {folder} were uploaded, but the bucket lacks them; put its objects \
+                 back, and restart"
+            ))));
         }
         // An older copy that has been written to since has reused offsets, under a later leader epoch.
         let has_diverged = end > found.start_offset && local_epoch.zip(found.last_epoch).is_some_and(|(a, b)| a != b);

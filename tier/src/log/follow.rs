@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
+use futures::TryStreamExt;
 use parking_lot::Mutex;
 use tierlog_hot::{Epochs, Log, LogError, LogState};
 
@@ -33,6 +34,7 @@ struct Progress {
     /// As of the tiered end.
     epochs: Epochs,
     leader_epoch: i32,
+    has_looked: bool,
 }
 
 impl Following {
@@ -48,7 +50,7 @@ impl TieredLog {
     /// A log that is empty until [`catch_up`](Self::catch_up) has succeeded.
     pub fn follower(tier: Arc<Tier>, folder: Folder) -> Result<Arc<Self>, LogError> {
         let journal = Follower::new(tier.bucket.clone(), tier.clock.clone(), folder.manifest_prefix());
-        let progress = Progress { journal, epochs: Epochs::default(), leader_epoch: 0 }.into();
+        let progress = Progress { journal, epochs: Epochs::default(), leader_epoch: 0, has_looked: false }.into();
         let (hot, dir) = (empty_log(&folder, 0, Epochs::default())?, Path::new(folder.as_str()));
         let log = Self::assemble(tier, dir, folder.clone(), Epoch::default(), hot, SavedState::default());
         Ok(Arc::new(Self { following: Some(Following { progress, missed: Mutex::default() }), ..log }))
@@ -64,6 +66,10 @@ impl TieredLog {
         let Some(following) = &self.following else { return Ok(self.epoch.leader) };
         let mut progress = following.progress.lock().await;
         let (head, known) = (progress.journal.look().await?, self.manifest());
+        if head.is_none() && (known.end_offset > 0 || (!progress.has_looked && self.has_segments().await?)) {
+            return Err(TierError::Missing(format!("{}/", self.folder.manifest_prefix())));
+        }
+        progress.has_looked = true;
         let written_by = head.as_ref().map_or(0, |entry| entry.epoch.leader);
         let leader_epoch = leader_epoch.max(written_by).max(progress.leader_epoch);
         let manifest = head.map_or_else(|| known.clone(), |entry| entry.state);
@@ -91,6 +97,11 @@ impl TieredLog {
         *self.manifest.lock() = manifest;
         following.count_look();
         Ok(leader_epoch)
+    }
+
+    async fn has_segments(&self) -> Result<bool, TierError> {
+        let keys = self.tier.bucket.list(self.folder.as_str(), None);
+        keys.try_any(|key| std::future::ready(self.folder.parse(&key).is_some())).await
     }
 
     /// A follower's manifest may list what the owner has since replaced and deleted. So a missing object is worth a

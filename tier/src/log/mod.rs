@@ -88,6 +88,7 @@ pub struct TieredLog {
     failure: std::sync::OnceLock<TierError>,
     writer: tokio::sync::Mutex<Writer>,
     drafts: Arc<Drafts>,
+    has_claimed: AtomicBool,
     is_closed: AtomicBool,
     following: Option<follow::Following>,
 }
@@ -163,6 +164,7 @@ impl TieredLog {
             failure: std::sync::OnceLock::new(),
             writer: writer.into(),
             drafts: Arc::new(Drafts::new(folder.clone(), epoch)),
+            has_claimed: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             following: None,
             tier,

@@ -113,7 +113,7 @@ impl TieredLog {
     /// Creates, in an existing directory, the log that carries on from `history`. Transactions that are open at its
     /// end get the markers that the bucket recorded for them. Blocks.
     pub fn carry_on(tier: Arc<Tier>, dir: &Path, history: History) -> Result<Arc<Self>, TierError> {
-        let History { folder, epoch, journal, manifest, last_index } = history;
+        let History { folder, epoch, journal, mut manifest, last_index } = history;
         let markers = last_index.as_ref().map(SegmentIndex::crossing).unwrap_or_default();
         let state = last_index.map(|index| index.state).unwrap_or_default();
         let mut hot = Log::create_at(tier.disk.clone(), dir, manifest.end_offset, state)?;
@@ -126,6 +126,8 @@ impl TieredLog {
                 other => TierError::damaged(folder.as_str(), format!("an open transaction cannot be ended: {other}")),
             })?;
         }
+        // The commit that retired an object may have landed long after the time that it states.
+        Arc::make_mut(&mut manifest).retired.iter_mut().for_each(|retired| retired.at_ms = now_ms);
         // The earlier writer may have left orphans.
         let saved = SavedState { start_offset: manifest.start_offset, manifest, is_unsettled: true };
         format::store(&*tier.disk, &dir.join(STATE_FILE), &saved)?;

@@ -67,9 +67,17 @@ impl Broker {
         let mut journal = self.jobs.metadata_journal.lock().await;
         let current = self.metadata();
         // The journal itself would carry on in a bucket that has been emptied or swapped.
-        if self.jobs.has_published(1) {
-            self.confirm_ownership(&current).await?;
-        }
+        let is_damaged = match self.jobs.has_published(1) {
+            true => match self.confirm_ownership(&current).await {
+                // A commit mends that, and is safe whoever wrote the entry.
+                Err(error @ TierError::Damaged { .. }) => {
+                    tracing::warn!(%error, "writing the metadata again");
+                    true
+                }
+                outcome => outcome.map(|()| false)?,
+            },
+            false => false,
+        };
         let adopt = |found: Option<&Arc<Metadata>>| {
             check_owner(&self.tier, &self.data_dirs, found.map(|found| &**found), &current).map(|()| current.clone())
         };
@@ -88,7 +96,7 @@ impl Broker {
             }
         }
         let current = self.metadata();
-        if published.version < current.version {
+        if is_damaged || published.version < current.version {
             published = journal.commit(Metadata::clone(&current)).await?;
         }
         if self.jobs.published_version.swap(published.version, SeqCst) != published.version {
@@ -98,14 +106,7 @@ impl Broker {
     }
 
     async fn confirm_ownership(&self, ours: &Metadata) -> Result<(), TierError> {
-        let found = match self.ownership.watch.lock().await.look().await {
-            // The next commit mends that, and is safe whoever wrote the entry.
-            Err(error @ TierError::Damaged { .. }) => {
-                tracing::warn!(%error, "a restore would fail until a topic or a setting is changed");
-                return Ok(());
-            }
-            found => found?.map(|entry| entry.state),
-        };
+        let found = self.ownership.watch.lock().await.look().await?.map(|entry| entry.state);
         check_owner(&self.tier, &self.data_dirs, found.as_deref(), ours)?;
         match found.is_none_or(|found| self.jobs.has_published(found.version.saturating_add(1))) {
             true => Err(TierError::Refused(older_bucket(&self.tier, &self.data_dirs))),

@@ -28,7 +28,9 @@ impl Broker {
         for (&id, deleted) in &metadata.deleted {
             let fresh = || Purge { job: Job::default(), version: metadata.version, first_sweep_ms: None };
             let purge = purges.entry(id).or_insert_with(fresh);
-            if now_ms - deleted.at_ms < self.tier.config.delete_delay_ms || !self.jobs.has_published(purge.version) {
+            if now_ms.saturating_sub(deleted.at_ms) < self.tier.config.delete_delay_ms
+                || !self.jobs.has_published(purge.version)
+            {
                 continue;
             }
             let Some(run) = purge.job.begin() else { continue };

@@ -11,20 +11,15 @@ use super::{Chores, Job};
 use crate::topic::log_config;
 use crate::{Broker, Partition, Topic};
 
+const CLAIM_PATIENCE: Duration = Duration::from_secs(5);
+
 impl Broker {
     pub(super) fn tend_partition(self: &Arc<Self>, topic: &Arc<Topic>, partition: &Arc<Partition>, chores: Chores) {
         let sealed_offset = self.tend_local_log(topic, partition, chores);
         let (log, jobs) = (&partition.log, &partition.jobs);
 
         if log.eviction_offset(topic.local_retention()).is_some() {
-            self.start_job(
-                &jobs.eviction,
-                "evict",
-                Duration::ZERO,
-                topic,
-                partition,
-                |_, topic, partition| async move { evict(&topic, &partition).await },
-            );
+            self.start_job(&jobs.eviction, "evict", Duration::ZERO, topic, partition, Self::evict_confirmed);
         }
         let config = &topic.config;
         if config.delete && (config.retention_ms.is_some() || config.retention_bytes.is_some()) {
@@ -71,7 +66,7 @@ impl Broker {
         let (now_ms, mut hot) = (self.now_ms(), partition.log.hot());
         let active = hot.active().extent();
         if active.bytes > 0
-            && now_ms - active.first_append_ms >= log_config(&topic.config).segment_ms
+            && now_ms.saturating_sub(active.first_append_ms) >= log_config(&topic.config).segment_ms
             && partition.log.check_usable().is_ok()
             && let Err(error) = hot.roll()
         {
@@ -106,6 +101,19 @@ impl Broker {
             let what = format!("{verb} {}-{}", topic.name, partition.index);
             self.run_job(run, what, pause, work(self.clone(), topic.clone(), partition.clone()));
         }
+    }
+
+    /// The bucket may have been put back to an older copy since the disk last saw it. One that is away cannot be asked,
+    /// and must not keep the disk from being freed.
+    async fn evict_confirmed(self: Arc<Self>, topic: Arc<Topic>, partition: Arc<Partition>) -> Result<(), TierError> {
+        let log = &partition.log;
+        if !log.has_claimed() && log.manifest().end_offset > 0 && self.jobs.has_published(topic.version) {
+            match tokio::time::timeout(CLAIM_PATIENCE, log.claim()).await {
+                Ok(Ok(_) | Err(TierError::Unavailable(_))) | Err(_) => {}
+                Ok(Err(error)) => return Err(error),
+            }
+        }
+        evict(&topic, &partition).await
     }
 
     async fn expire(self: Arc<Self>, topic: Arc<Topic>, partition: Arc<Partition>) -> Result<(), TierError> {
