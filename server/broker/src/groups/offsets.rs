@@ -10,6 +10,9 @@ use super::shard::{not_loaded, unavailable};
 use crate::state_topic::SHARDS;
 use crate::{Acks, Broker, OFFSETS_TOPIC, Produced, Refusal};
 
+/// An offset's record, without its text.
+const RECORD_BYTES: usize = 64;
+
 /// How far a group is behind in one partition.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct GroupLag {
@@ -48,9 +51,11 @@ impl Broker {
     /// `guard` is let go once the records are in the log.
     async fn commit_holding(self: &Arc<Self>, commit: Commit<'_>, guard: impl Sized) -> Result<Outcomes, Refusal> {
         let (topic, shard) = (self.ensure_offsets_topic().await?, self.offsets_shard(commit.group));
-        // What is sure to fail is refused here, as a failed append would cost every group of the shard a reload.
+        // Refused here, because a failed append would cost every group of the shard a reload.
         let partition = topic.partition(shard as i32).map_err(unavailable)?;
-        partition.data_dir().admit_offsets(0, self.settings.broker().disk_reserve_bytes).map_err(unavailable)?;
+        let texts = commit.offsets.iter().map(|(topic, _, committed)| topic.len() + committed.metadata.len());
+        let bytes: usize = texts.map(|text| RECORD_BYTES + commit.group.len() + text).sum();
+        partition.data_dir().admit_offsets(bytes, self.settings.broker().disk_reserve_bytes).map_err(unavailable)?;
         if let Some((producer_id, epoch)) = commit.transaction
             && partition.log.hot().producers().get(producer_id).is_some_and(|known| epoch < known.epoch)
         {

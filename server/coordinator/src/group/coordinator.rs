@@ -72,8 +72,8 @@ impl Group {
     /// Writes a tombstone for each of its records.
     pub fn erase(&self, turn: &mut Turn<'_>) {
         match self {
-            // Nothing is stored before the first generation.
-            Self::Classic(group) if group.generation == 0 => {}
+            // Nothing is stored for a group that has never had a member.
+            Self::Classic(group) if group.generation == 0 && group.since_ms == 0 => {}
             Self::Classic(_) => turn.write(Key::Classic, None),
             Self::Consumer(group) => group.erase(turn),
         }

@@ -16,5 +16,7 @@ pub const COMMIT_BYTES: usize = 8 << 20;
 pub const ENTRY_BYTES: usize = 128;
 pub const REGEX_BYTES: usize = 4096;
 pub const COMPILED_REGEX_BYTES: usize = 256 << 10;
+/// Matching takes memory for each capturing group in each state.
+pub const REGEX_CAPTURES: usize = 16;
 /// Different ones, in one group.
 pub const REGEXES: usize = 100;

@@ -5,7 +5,7 @@ use kafka_protocol::messages::{
     ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse, JoinGroupRequest, SyncGroupRequest,
 };
 
-use super::classic::{Joiner, refuse_join, refuse_sync};
+use super::classic::{Classic, Joiner, refuse_join, refuse_sync};
 use super::consumer::{self, Consumer};
 use super::coordinator::Group;
 use super::{Client, Committer, Coordinator, Denial, Step, Ticket};
@@ -30,8 +30,15 @@ impl Coordinator {
             return Err(ResponseError::GroupMaxSizeReached);
         }
         let outcome = self.change(step, id, |group, turn| {
-            if matches!(group, Group::Consumer(_)) && group.is_empty() && joiner.member_id.is_empty() {
-                std::mem::take(group).erase(turn);
+            if let Group::Consumer(consumer) = group
+                && consumer.members.is_empty()
+                && joiner.member_id.is_empty()
+            {
+                // The join may come to nothing, and the offsets' retention must then go on from where it was.
+                let classic = Classic { since_ms: consumer.target_ms.max(1), ..Classic::default() };
+                consumer.erase(turn);
+                classic.store(turn);
+                *group = Group::Classic(classic);
             }
             match group {
                 Group::Classic(classic) => classic.join(turn, joiner),

@@ -45,6 +45,9 @@ impl<'a> Joiner<'a> {
         if request.protocols.len() > MAX_PROTOCOLS || names.any(|name| name.len() > limits::NAME_BYTES) {
             return Err(ResponseError::InvalidRequest);
         }
+        if request.protocols.iter().map(|protocol| protocol.metadata.len()).sum::<usize>() > limits::GROUP_BYTES {
+            return Err(ResponseError::GroupMaxSizeReached);
+        }
         let protocols = request.protocols.iter().map(|protocol| Protocol {
             name: protocol.name.to_string(),
             metadata: Bytes::copy_from_slice(&protocol.metadata),

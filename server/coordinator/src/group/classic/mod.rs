@@ -1,7 +1,7 @@
 //! A group under the classic protocol: members join, one of them assigns, and all collect the outcome.
 //!
-//! The group is stored when a generation begins and again with its assignment. One that is loaded in between
-//! rebalances; a stable one carries on. Metadata and assignments are opaque here.
+//! The group is stored when a generation begins, with its assignment, and when a member's going ends it. Only the
+//! second of these carries on when it is loaded; the others rebalance. Metadata and assignments are opaque here.
 
 mod join;
 mod rebalance;
@@ -179,7 +179,7 @@ impl Classic {
         if self.phase == Phase::Syncing {
             // By way of this phase, members keep their last assignment.
             self.phase = Phase::Stable;
-            self.rebalance(turn, format_args!("its last generation has no assignment"));
+            self.rebalance(turn, format_args!("it was stored between two assignments"));
         } else if self.members.len() > turn.config.max_size {
             self.rebalance(turn, format_args!("it has more members than group.max.size"));
         }

@@ -36,8 +36,15 @@ impl Classic {
                 }
                 _ => (Phase::Joining, timeout_ms),
             };
+            // A restart must not bring back a member that has gone. One whose join is parked will send it again.
+            let has_lost_member = self.phase == Phase::Stable
+                && !self.members.is_empty()
+                && self.members.values().all(|member| member.parked_join.is_none());
             self.enter(turn, phase);
             self.deadline = Some(turn.deadline_in(wait_ms));
+            if has_lost_member {
+                self.store(turn);
+            }
         }
         self.end_joining_if_complete(turn);
     }

@@ -36,6 +36,9 @@ impl Pattern {
         // Alone first, or `a)(b` would pass.
         let text = unquote(text);
         let regex = build(&text).and_then(|_| build(&format!("^(?:{text})$"))).map_err(|error| refuse(&error))?;
+        if regex.captures_len() > 1 + limits::REGEX_CAPTURES {
+            return Err(refuse(&format_args!("it has over {} capturing groups; use (?:...)", limits::REGEX_CAPTURES)));
+        }
         Ok(Self { regex, topics: BTreeSet::new(), catalog_version: 0 })
     }
 
@@ -52,7 +55,8 @@ impl Pattern {
         // The compiled form does not tell its size; counted repetition is what makes it large.
         let text = self.regex.as_str();
         let compiled = if text.contains('{') { limits::COMPILED_REGEX_BYTES } else { 64 * text.len() };
-        compiled + self.topics.iter().map(|name| size_of::<String>() + name.len()).sum::<usize>()
+        let with_scratch = compiled * (1 + self.regex.captures_len());
+        with_scratch + self.topics.iter().map(|name| size_of::<String>() + name.len()).sum::<usize>()
     }
 }
 

@@ -3,6 +3,9 @@
 use bytes::{Buf, BufMut};
 use uuid::Uuid;
 
+/// No list that a group could hold is longer, and an item can take many times its bytes in memory.
+const MAX_ITEMS: usize = crate::group::limits::GROUP_BYTES / size_of::<String>();
+
 /// The record is damaged, or of a version that this release does not know.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct UnreadableRecord;
@@ -171,7 +174,8 @@ impl<'a> Reader<'a> {
 
     /// Null reads as empty. Memory grows with the items read, not with the count claimed.
     pub fn list<T, C: FromIterator<T>>(&mut self, mut item: impl FnMut(&mut Self) -> Parsed<T>) -> Parsed<C> {
-        (0..self.count()?.unwrap_or(0)).map(|_| item(self)).collect()
+        let count @ ..=MAX_ITEMS = self.count()?.unwrap_or(0) else { return Err(UnreadableRecord) };
+        (0..count).map(|_| item(self)).collect()
     }
 
     /// Ends a structure, and returns its field of tag 0. Other tags are by Kafka's rules safe to pass over.

@@ -10,7 +10,7 @@ use crate::group::consumer::{ClassicDetails, Consumer, Current, Details, Owned, 
 use crate::group::offsets::Entry;
 use crate::group::{Assignor, Committed};
 
-/// As the time of a classic group's state, this marks a generation whose assignment was never stored.
+/// As the time of a classic group's state, this marks one that must rebalance when it is loaded.
 const UNFINISHED: i64 = -1;
 
 impl Committed {

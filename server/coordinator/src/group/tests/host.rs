@@ -151,7 +151,7 @@ impl Host {
             let mut turn = Turn { step: &mut step, config, catalog, group, room: 0, wake: None };
             match &slot.group {
                 Group::Consumer(consumer) => consumer.store(&mut turn),
-                Group::Classic(classic) if classic.generation == 0 => {}
+                Group::Classic(classic) if classic.generation == 0 => _ = stored.remove(&Key::Classic.encode(group)),
                 Group::Classic(classic) if matches!(classic.phase, Phase::Stable | Phase::Empty) => {
                     classic.store(&mut turn);
                 }

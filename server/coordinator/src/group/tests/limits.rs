@@ -77,6 +77,25 @@ fn regular_expressions_match_whole_names_and_are_bounded() {
 }
 
 #[test]
+fn a_regular_expression_has_few_capturing_groups() {
+    let outcome = |regex: String| {
+        let request = first_beat("m", &[]).with_subscribed_topic_regex(Some(text(&regex)));
+        Host::new(|_| {}).beat(&request).err().map(|denial| denial.code)
+    };
+    let refused = Some(ResponseError::InvalidRegularExpression);
+    assert_eq!(["()".repeat(16), "(?:a)".repeat(100), "()".repeat(17)].map(outcome), [None, None, refused]);
+}
+
+#[test]
+fn a_consumer_group_does_not_unpack_a_huge_classic_subscription() {
+    let mut host = Host::new(|_| {});
+    host.beat(&first_beat("m", &["a"])).unwrap();
+    let many = join_request("", subscription(&vec![""; 300_000], &Vec::new()));
+    assert_eq!(join_code(&mut host, &many), Some(ResponseError::InconsistentGroupProtocol));
+    assert_eq!(join_code(&mut host, &join_request("", vec![0; limits::GROUP_BYTES + 1].into())), Some(FULL));
+}
+
+#[test]
 fn the_migration_policy_can_keep_the_protocols_apart() {
     let apart = || Host::new(|config| (config.may_upgrade, config.may_downgrade) = (false, false));
     let mut host = apart();

@@ -73,6 +73,22 @@ fn subscribed_offsets_last_until_a_retention_after_the_group_emptied() {
 }
 
 #[test]
+fn an_abandoned_change_of_protocol_does_not_shorten_the_retention() {
+    let mut host = Host::new(|_| {});
+    host.commit(host.commit_of("a", 0, 1)).unwrap();
+    host.pass(RETENTION_MS - 1);
+    host.beat(&first_beat("m", &["a"])).unwrap();
+    host.beat(&bare_beat("m", -1)).unwrap();
+    host.send_join(9, &plain_join(""));
+    host.pass(2 * SWEEP_MS);
+    host.restart();
+    host.pass(2 * SWEEP_MS);
+    assert_eq!(host.offsets(), [("a", 1)]);
+    host.pass(RETENTION_MS);
+    assert_eq!((host.state(), host.stored().len()), (None, 0));
+}
+
+#[test]
 fn an_open_transaction_keeps_its_offset_and_its_group() {
     let mut host = Host::new(|_| {});
     host.commit(host.commit_of("a", 0, 1)).unwrap();

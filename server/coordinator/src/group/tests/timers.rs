@@ -90,6 +90,20 @@ fn a_restart_between_join_and_sync_does_not_fence_a_static_member() {
 }
 
 #[test]
+fn a_restart_does_not_bring_back_a_member_that_left() {
+    let mut host = Host::new(|config| config.initial_rebalance_delay_ms = 1);
+    let tickets = [(); 2].map(|()| host.send_join(3, &plain_join("")));
+    host.pass(2);
+    let [leader, follower] = tickets.map(|ticket| host.joined(ticket).unwrap());
+    host.send_sync(&sync_request(&leader));
+    host.run(|groups, step| groups.leave(step, GROUP, &[(&*leader.member_id, None)])).unwrap();
+    host.restart();
+    assert_eq!(host.heartbeat(&follower), Err(ResponseError::RebalanceInProgress));
+    let rejoin = host.send_join(3, &plain_join(&follower.member_id));
+    assert_eq!(host.joined(rejoin).unwrap().members.len(), 1);
+}
+
+#[test]
 fn a_member_that_keeps_revoked_partitions_is_fenced_even_across_a_restart() {
     let mut host = Host::new(|_| {});
     let slow = host.beat(&first_beat("slow", &["a"])).unwrap().member_epoch;
