@@ -252,4 +252,5 @@ def test_a_restore_goes_past_an_open_transactions_damaged_partition(server, buck
     assert producer.end(True)["error_code"] == Error.INVALID_PRODUCER_ID_MAPPING
     bucket.write(index, intact)
     restart(server, producer)
-    assert visible(server) == EVERYTHING and is_settled(server)
+    # The restore moves the group's offset back to the partition's end.
+    assert visible(server) == ([A, A], {(TOPIC, 0): len(A) + 1}) and is_settled(server)
