@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -112,6 +113,28 @@ def test_an_export_is_checked_against_its_progress(stopped, bucket):
     assert findings(stopped) == [("damaged", "export/orders/data/")]
     bucket.delete(files[0])
     assert findings(stopped) == [("missing", "export/orders/data/")]
+
+
+def test_a_wholly_lost_export_shows_against_its_bookmark(new_server):
+    server = new_server(bucket=None).start()
+    for topic in ("orders", "doomed"):
+        server.raw.append(server.raw.create_topic({"export.enable": "true"}, name=topic), events(5))
+        server.post(f"/v1/topics/{topic}/export")
+    server.raw.delete_topic("doomed")
+    server.stop()
+    folder = server.directory / "tierlog-bucket"
+
+    def age_bookmarks(seconds):
+        for bookmark in folder.glob("topics/*/exports/*"):
+            os.utime(bookmark, (time.time() - seconds,) * 2)
+
+    age_bookmarks(3700)
+    assert findings(server) == []
+    shutil.rmtree(folder / "export")
+    assert findings(server) == [("missing", "export/orders/")]
+    assert not verify(server)["ok"]
+    age_bookmarks(3000)
+    assert findings(server) == []
 
 
 def test_a_lost_manifest_entry_shows_against_the_export(stopped, bucket):

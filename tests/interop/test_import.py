@@ -188,6 +188,7 @@ def test_life_goes_on_after_an_import(source, new_server):
     server.stop()
 
     again = json.loads(tools.output(*importing(server, source.dir, "--json")))
+    assert "is unknown" not in tools.run(*importing(server, source.dir)).stderr
     assert not any(topic["is_new"] for topic in again["topics"])
     assert server.start().raw.committed_offsets("reader")["plain", 0] == 20
     assert tools.verify(server, "--deep")["ok"]
@@ -248,6 +249,28 @@ def test_names_that_are_taken(source, new_server):
     assert observe(server.start().raw, "plain", 0) == source.served["plain", 0]
 
 
+def test_writes_here_do_not_hide_that_kafka_has_grown(source, new_server):
+    server = new_server()
+    same, grown = (importing(server, d, "--topic=plain") for d in (source.earlier, source.dir))
+    tools.output(*same)
+    raw = server.start().raw
+    for partition in (0, 1):
+        checked(raw.produce("plain", batch(events(50)), partition))
+    assert raw.offset("plain", LATEST) > source.served["plain", 0].end
+    server.stop()
+    tools.output(*same)
+    assert "Kafka has more of plain-0" in tools.refusal(*grown)
+
+    raw = server.start().raw
+    checked(raw.produce("plain", batch(events(5)), 0))
+    checked(raw.delete_records("plain", raw.offset("plain", LATEST)))
+    # Old epochs stay on record until the next segment begins.
+    checked(raw.produce("plain", batch(events(5)), 0))
+    server.flush()
+    server.stop()
+    assert "plain-0 no longer reaches back" in tools.run(*same).stderr
+
+
 def test_a_group_with_members_here_is_named_and_costs_no_other_its_offsets(source, new_server):
     server = new_server().start()
     member = {"group_id": "other", "member_id": "m"}
@@ -287,6 +310,53 @@ def test_a_torn_tail_is_left_out(source, copy, new_server, padding):
     path.write_bytes(path.read_bytes()[:-50] + padding)
     assert "torn tail" in tools.run(*importing(server, copy, "--topic=plain")).stderr
     assert server.start().raw.read_batches("plain") == source.served["plain", 0].batches[:-1]
+
+
+@pytest.mark.parametrize(
+    "at, noise",
+    [(8, b"\x7f"), (11, b"\x01"), (16, b"\x07"), (0, bytes(300_000))],
+    ids=["too long", "too short", "version", "zeroed"],
+)
+def test_damage_before_a_sound_batch_is_no_torn_tail(source, copy, new_server, bucket, at, noise):
+    path, end = segments(copy, "plain-0")[-1], source.served["plain", 0].end
+    spoiled = bytearray(struct.pack(">q", end) + batch(events(3))[8:])
+    spoiled[at : at + len(noise)] = noise
+    before = path.read_bytes()
+    path.write_bytes(before + spoiled + struct.pack(">q", end + 3) + batch(events(3))[8:])
+    command = importing(new_server(), copy, "--topic=plain")
+    assert f"is damaged at byte {len(before)}" in tools.refusal(*command)
+    assert bucket.keys("topics/") == []
+
+    # A file system may leave old blocks at the end of a file.
+    path.write_bytes(before + spoiled + batch(events(3)))
+    assert "torn tail" in tools.run(*command).stderr
+
+
+def test_damage_amid_the_metadata_log_is_no_torn_tail(copy, new_server):
+    path = segments(copy, "__cluster_metadata-0")[-1]
+    data = path.read_bytes()
+    *_, last = split(data)
+    (offset,) = struct.unpack_from(">q", last.data)
+    path.write_bytes(data + bytes(100) + struct.pack(">q", offset + 1000) + last.data[8:])
+    assert f"{path.name} is damaged" in tools.refusal(*importing(new_server(), copy))
+
+
+def test_an_emptied_leader_beats_a_stale_replica(source, copy, new_server, tmp_path):
+    """The stale one has batches of an epoch above 0, and ends before the leader starts."""
+    stale, leader = tmp_path / "other/plain-0", copy / "plain-0"
+    shutil.copytree(leader, stale)
+    for path in leader.glob("0*"):
+        path.unlink()
+    (leader / f"{1000:020}.log").touch()
+    server = new_server()
+    command = importing(server, copy, stale.parent, "--topic=plain")
+
+    (leader / "leader-epoch-checkpoint").unlink()
+    assert "starts at 1000; move the stale one away" in tools.refusal(*command)
+    (leader / "leader-epoch-checkpoint").write_text(f"0\n1\n{source.epoch} 1000\n")
+    tools.output(*command)
+    raw = server.start().raw
+    assert [raw.offset("plain", which) for which in (EARLIEST, LATEST)] == [1000, 1000]
 
 
 def test_partitions_from_several_directories(source, copy, new_server, tmp_path):

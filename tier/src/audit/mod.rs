@@ -23,7 +23,7 @@ use crate::bucket::{Bucket, Listed};
 use crate::journal::{Entry, Epoch, Journal};
 
 /// No upload waits this long for the commit that lists it.
-const IN_FLIGHT_MS: i64 = 60 * 60_000;
+pub const IN_FLIGHT_MS: i64 = 60 * 60_000;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Options {

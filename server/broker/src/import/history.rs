@@ -100,9 +100,27 @@ impl History {
         self.plan.iter().map(|segment| segment.bytes).sum()
     }
 
-    /// Orders replicas as an election would want them.
-    pub fn progress(&self) -> (i32, i64) {
-        (self.last_batch_epoch, self.kafka_end_offset)
+    /// The epoch of the last batch. Once retention has taken them all, only the checkpoint of epochs tells it.
+    pub fn end_epoch(&self) -> i32 {
+        let has_batches = matches!(self.sources.first(), Some(Source::File { .. }));
+        if has_batches { self.last_batch_epoch } else { self.last_epoch }
+    }
+
+    /// Of a partition's replicas, the one that an election would want.
+    pub fn elect(mut replicas: Vec<Self>) -> Result<Option<Self>, ImportError> {
+        replicas.sort_by_key(|it| (it.end_epoch(), it.kafka_end_offset));
+        let Some(best) = replicas.pop() else { return Ok(None) };
+        // A log starts no later than what was committed, so a replica that ends before that would reuse offsets.
+        match replicas.iter().find(|other| other.start_offset > best.kafka_end_offset) {
+            None => Ok(Some(best)),
+            Some(other) => Err(ImportError(format!(
+                "{} has the latest leader epoch, but ends at offset {}, and {} starts at {}; move the stale one away",
+                best.replica.dir.display(),
+                best.kafka_end_offset,
+                other.replica.dir.display(),
+                other.start_offset
+            ))),
+        }
     }
 
     /// A broker on another machine, or in another container, holds a lock that cannot be seen from here.
@@ -142,10 +160,11 @@ impl Reading {
                 },
             };
             self.refuse_old_format(file, &flaw, batches.last_bytes())?;
-            let is_unsynced = self.reached.max(file.base_offset) >= self.history.replica.recovery_point;
+            let next_offset = self.reached.max(file.base_offset);
+            let is_unsynced = next_offset >= self.history.replica.recovery_point;
             let is_tail = !matches!(flaw, BatchError::Malformed(_)) && later.iter().all(|file| file.bytes == 0);
             let (path, bytes) = (file.path.display(), file.bytes - position);
-            if is_unsynced && is_tail && !batches.is_followed_by_sound(&flaw)? {
+            if is_unsynced && is_tail && batches.is_torn_tail(next_offset)? {
                 self.history.warnings.push(format!("leaving out a torn tail: the last {bytes} bytes of {path}"));
                 return Ok(false);
             }

@@ -242,7 +242,7 @@ fn read_catalogue(dir: &Path) -> Result<Option<(i64, Catalogue)>, LogError> {
             next_offset = if is_log { batch.header.end_offset() } else { next_offset };
         };
         if let Some(flaw) = flaw
-            && (Some(file) != logs.last() || batches.is_followed_by_sound(&flaw)?)
+            && (Some(file) != logs.last() || !batches.is_torn_tail(next_offset)?)
         {
             return Err(damaged(flaw.to_string()));
         }

@@ -190,7 +190,7 @@ async fn read_topic(
         blocking(move || {
             let read = |replica| History::read(replica, &commits, now_ms, &observer);
             let histories = replicas.into_iter().map(read).collect::<Result<Vec<_>, _>>()?;
-            let best = histories.into_iter().max_by_key(History::progress);
+            let best = History::elect(histories)?;
             best.iter().flat_map(|it| &it.warnings).for_each(|warning| observer(Event::Warning(warning.clone())));
             Ok::<_, ImportError>(Vec::from_iter(best))
         })

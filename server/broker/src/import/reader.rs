@@ -3,13 +3,15 @@
 use std::fs::{self, File};
 use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use tierlog_hot::batch::{Batch, BatchError, HEADER_LEN, Header};
 use tierlog_hot::{AtPath, LogError};
 
 const BUFFER_BYTES: usize = 256 << 10;
+/// Bounds the memory and the time that checksums take in a search past a flaw.
+const MAX_PROBED_BYTES: u64 = 64 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct SegmentFile {
@@ -40,6 +42,8 @@ pub(super) struct Batches {
     path: PathBuf,
     file: BufReader<File>,
     rest: Range<u64>,
+    /// Where `buffer` was read from.
+    last_position: u64,
     buffer: Vec<u8>,
 }
 
@@ -50,6 +54,7 @@ impl Batches {
         Ok(Self {
             path: path.into(),
             file: BufReader::with_capacity(BUFFER_BYTES, file),
+            last_position: range.start,
             rest: range,
             buffer: Vec::new(),
         })
@@ -70,6 +75,7 @@ impl Batches {
         if left == 0 {
             return Ok(None);
         }
+        self.last_position = self.rest.start;
         self.buffer.resize(left.min(HEADER_LEN as u64) as usize, 0);
         self.file.read_exact(&mut self.buffer).at(&self.path)?;
         let len = match Header::parse(&self.buffer) {
@@ -82,9 +88,33 @@ impl Batches {
         Ok(Some(Batch::parse(&self.buffer).and_then(|batch| batch.verify().map(|()| batch))))
     }
 
-    /// Whether a sound batch comes right after the one that had `flaw`, which is then no torn tail.
-    pub fn is_followed_by_sound(&mut self, flaw: &BatchError) -> Result<bool, LogError> {
-        Ok(*flaw == BatchError::BadChecksum && matches!(self.try_next()?, Some(Ok(_))))
+    /// Whether the flaw that was read last is a torn tail: no sound batch from `next_offset` on lies anywhere after it.
+    /// Its length cannot be trusted, so every position is tried. A rest with too much to rule out is no tail either.
+    pub fn is_torn_tail(&self, next_offset: i64) -> Result<bool, LogError> {
+        let (file, end) = (self.file.get_ref(), self.rest.end);
+        // The offsets of one segment differ by no more than this.
+        let offsets = next_offset..=next_offset.saturating_add(i32::MAX.into());
+        let (mut window, mut candidate, mut probed) = (Vec::new(), Vec::new(), 0);
+        for start in (self.last_position + 1..end).step_by(BUFFER_BYTES) {
+            window.resize((end - start).min((BUFFER_BYTES + HEADER_LEN - 1) as u64) as usize, 0);
+            file.read_exact_at(&mut window, start).at(&self.path)?;
+            for (position, bytes) in (start..).zip(window.windows(HEADER_LEN)) {
+                let Ok(header) = Header::parse(bytes) else { continue };
+                if !offsets.contains(&header.base_offset) || header.len as u64 > end - position {
+                    continue;
+                }
+                probed += header.len as u64;
+                if probed > MAX_PROBED_BYTES {
+                    return Ok(false);
+                }
+                candidate.resize(header.len, 0);
+                file.read_exact_at(&mut candidate, position).at(&self.path)?;
+                if Batch::parse(&candidate).is_ok_and(|batch| batch.verify().is_ok()) {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
     }
 
     /// For a range that has been found sound before.

@@ -1,5 +1,6 @@
 //! Decides which topics are imported, under what id, and with what settings.
 
+use tierlog_hot::Log;
 use tierlog_settings::{Overrides, Scope};
 use uuid::Uuid;
 
@@ -126,16 +127,7 @@ impl Broker {
     ) -> Result<(), ImportError> {
         let name = &target.source.name;
         if !target.is_new {
-            let topic = self.topic(name)?;
-            for (index, history) in (0..).zip(histories) {
-                if !topic.partition(index).is_ok_and(|it| it.log.hot().end_offset() >= history.kafka_end_offset) {
-                    return Err(ImportError(format!(
-                        "Kafka has more of {name}-{index} than was imported earlier; delete {name} here to import it \
-                         afresh, or choose other topics with --topic"
-                    )));
-                }
-            }
-            return Ok(());
+            return self.check_imported(name, histories, observer);
         }
         let seems_compacted = histories.iter().any(|history| history.has_gaps || history.replica.was_cleaned);
         if !seems_compacted || self.topic_config(name, &target.config).compact {
@@ -149,6 +141,38 @@ impl Broker {
         }
         observer(Event::Warning(format!("{name} is not a compacted topic, but was once, or has lost segments")));
         Ok(())
+    }
+
+    /// Refuses a topic that has grown in Kafka since an earlier run imported it.
+    fn check_imported(&self, name: &str, histories: &[History], observer: &Observer) -> Result<(), ImportError> {
+        let topic = self.topic(name)?;
+        for (index, history) in (0..).zip(histories) {
+            match topic.partition(index).map_or(Some(false), |it| was_imported(history, &it.log.hot())) {
+                Some(true) => {}
+                Some(false) => {
+                    return Err(ImportError(format!(
+                        "Kafka has more of {name}-{index} than was imported earlier; delete {name} here to import it \
+                         afresh, or choose other topics with --topic"
+                    )));
+                }
+                None => observer(Event::Warning(format!(
+                    "{name}-{index} no longer reaches back to its import, so whether Kafka has more by now is unknown"
+                ))),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether `history` ends no later than the import into `log` did; `None` if retention has erased where that was.
+/// What has been written here since has an epoch above Kafka's.
+fn was_imported(history: &History, log: &Log) -> Option<bool> {
+    if log.end_offset() < history.end_offset {
+        return Some(false);
+    }
+    match log.epochs().epoch_at(history.end_offset - 1) {
+        Some(epoch) => Some(epoch <= history.end_epoch()),
+        None => log.epochs().epoch_at(history.end_offset).map(|_| true),
     }
 }
 

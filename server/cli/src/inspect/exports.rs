@@ -10,7 +10,7 @@ use parquet::file::metadata::ParquetMetaDataReader;
 use serde::{Deserialize, Serialize};
 use tierlog_compactor::export::{self, Totals};
 use tierlog_hot::format::Document;
-use tierlog_tier::audit::{self, Finding, Verdict, noting};
+use tierlog_tier::audit::{self, Finding, IN_FLIGHT_MS, Verdict, noting};
 use tierlog_tier::bucket::{Bucket, Listed};
 use tierlog_tier::manifest::Entry;
 use tierlog_tier::{Folder, TierError};
@@ -92,6 +92,20 @@ impl Export {
 
 pub async fn check_bookmark(bucket: &Bucket, key: &str, findings: &mut Vec<Finding>) -> Result<(), TierError> {
     noting(findings, bucket.get_document::<Bookmark>(key).await).map(drop)
+}
+
+/// A bookmark is written just before the export's first entry, so an old one shows that the export has existed.
+pub async fn check_exists(
+    bucket: &Bucket,
+    name: &str,
+    bookmark: &Listed,
+    now_ms: i64,
+) -> Result<Option<Finding>, TierError> {
+    let prefix = export::prefix(name);
+    let is_old = now_ms.saturating_sub(bookmark.modified_ms) >= IN_FLIGHT_MS;
+    let is_lost = is_old && bucket.list_objects(&prefix).try_next().await?.is_none();
+    let detail = "a topic has a bookmark for this export, but nothing is left of it";
+    Ok(is_lost.then(|| Finding::new(Verdict::Missing, format!("{prefix}/"), detail)))
 }
 
 pub async fn check(

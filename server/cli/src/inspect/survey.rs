@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tierlog_cluster::Metadata;
 use tierlog_tier::audit::{self, Finding, Options, Totals, Verdict, noting};
-use tierlog_tier::bucket::Bucket;
+use tierlog_tier::bucket::{Bucket, Listed};
 use tierlog_tier::{Folder, TierError};
 
 use super::exports::{self, Export};
@@ -47,7 +47,7 @@ struct Inventory {
     /// Each with its topic, its number and the size of its segments.
     folders: BTreeMap<Folder, (String, i32, u64)>,
     exports: BTreeSet<String>,
-    bookmarks: Vec<String>,
+    bookmarks: Vec<Listed>,
     strays: Vec<Finding>,
     has_metadata: bool,
 }
@@ -87,8 +87,14 @@ pub async fn survey(bucket: &Bucket, options: Options, quiet: bool) -> Result<Re
     let is_news = |overrun: &Finding| !report.findings.iter().any(|known| known.key.starts_with(&overrun.key));
     let overruns: Vec<_> = overruns.filter(is_news).collect();
     report.findings.extend(overruns);
-    for key in &inventory.bookmarks {
-        exports::check_bookmark(bucket, key, &mut report.findings).await?;
+    for bookmark in &inventory.bookmarks {
+        exports::check_bookmark(bucket, &bookmark.key, &mut report.findings).await?;
+        let Some((topic_prefix, name)) = bookmark.key.rsplit_once("exports/") else { continue };
+        // The export of a deleted topic is its owner's to remove.
+        let is_of_topic = |partition: &Partition| partition.folder.as_str().starts_with(topic_prefix);
+        if !inventory.exports.contains(name) && report.partitions.iter().any(is_of_topic) {
+            report.findings.extend(exports::check_exists(bucket, name, bookmark, options.now_ms).await?);
+        }
     }
 
     if let (Some(before), Some(after)) = (&metadata, read_metadata(bucket, &mut report.findings).await?) {
@@ -116,7 +122,7 @@ async fn take_inventory(bucket: &Bucket, now_ms: i64) -> Result<Inventory, TierE
         match object.key.split('/').collect::<Vec<_>>()[..] {
             [META, _] if audit::sequence_of(META, &object.key).is_some() => inventory.has_metadata = true,
             ["export", name, _, ..] => _ = inventory.exports.insert(name.into()),
-            ["topics", _, "exports", _] => inventory.bookmarks.push(object.key),
+            ["topics", _, "exports", _] => inventory.bookmarks.push(object),
             ["probe" | ".staging", ..] => inventory.strays.push(Finding::unlisted(&object, now_ms)),
             _ => inventory.strays.push(Finding::foreign(&object.key)),
         }
