@@ -16,6 +16,10 @@ pub struct Aborted {
 }
 
 impl Aborted {
+    pub fn is_plausible(&self) -> bool {
+        crate::format::are_plausible([self.first_offset, self.marker_offset])
+    }
+
     /// Whether `batch` is data of this transaction.
     pub fn holds(&self, batch: &Header) -> bool {
         let is_inside = (self.first_offset..self.marker_offset).contains(&batch.base_offset);

@@ -15,6 +15,16 @@ pub const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
 pub trait Document: Serialize + DeserializeOwned {
     const KIND: &'static str;
     const VERSION: u32;
+
+    /// False for numbers that no log can reach. Those count as damage, so that arithmetic on the rest cannot overflow.
+    fn is_plausible(&self) -> bool {
+        true
+    }
+}
+
+/// Whether each is an offset, a size or a count that a log can reach.
+pub fn are_plausible<N: TryInto<u64>>(numbers: impl IntoIterator<Item = N>) -> bool {
+    numbers.into_iter().all(|number| number.try_into().is_ok_and(|number| number < 1 << 60))
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -56,7 +66,11 @@ pub fn decode<D: Document>(bytes: &[u8]) -> Result<D, FormatError> {
         .strip_suffix(b"\n")
         .filter(|json| Some(crc32c::crc32c(json)) == checksum)
         .ok_or_else(|| FormatError::Damaged("it fails its checksum".into()))?;
-    serde_json::from_slice(json).map_err(|error| FormatError::Damaged(error.to_string()))
+    let document: D = serde_json::from_slice(json).map_err(|error| FormatError::Damaged(error.to_string()))?;
+    document
+        .is_plausible()
+        .then_some(document)
+        .ok_or_else(|| FormatError::Damaged("it holds impossible numbers".into()))
 }
 
 /// The document in the file, or `None` if there is no such file.

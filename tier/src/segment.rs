@@ -33,6 +33,10 @@ pub struct SegmentIndex {
 impl Document for SegmentIndex {
     const KIND: &'static str = "segment-index";
     const VERSION: u32 = 1;
+
+    fn is_plausible(&self) -> bool {
+        self.aborted.iter().all(Aborted::is_plausible)
+    }
 }
 
 /// A run of whole batches: the unit of checksums, seeks and caching.

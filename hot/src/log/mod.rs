@@ -153,7 +153,12 @@ impl Log {
         let count = i64::from(batch.header.record_count);
         if let Some(original) = self.state.producers.check(&batch.header, batch.marker.as_ref())? {
             let (base_offset, max_timestamp) = (original.base_offset, original.max_timestamp);
-            return Ok(Appended { base_offset, end_offset: base_offset + count, max_timestamp, is_duplicate: true });
+            return Ok(Appended {
+                base_offset,
+                end_offset: base_offset.saturating_add(count),
+                max_timestamp,
+                is_duplicate: true,
+            });
         }
 
         self.expect(batch, now_ms);

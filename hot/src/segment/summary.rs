@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Extent;
-use crate::format::Document;
+use crate::format::{Document, are_plausible};
 use crate::{Aborted, LogState};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -23,6 +23,13 @@ pub(crate) struct Summary {
 impl Document for Summary {
     const KIND: &'static str = "segment-summary";
     const VERSION: u32 = 1;
+
+    fn is_plausible(&self) -> bool {
+        let Extent { base_offset, end_offset, bytes, offset_of_max_timestamp, .. } = self.extent;
+        are_plausible([base_offset, end_offset, offset_of_max_timestamp])
+            && are_plausible([bytes])
+            && self.aborts.iter().all(Aborted::is_plausible)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -67,6 +67,10 @@ pub struct Entry<S> {
 impl<S: Document> Document for Entry<S> {
     const KIND: &'static str = S::KIND;
     const VERSION: u32 = S::VERSION;
+
+    fn is_plausible(&self) -> bool {
+        self.state.is_plausible()
+    }
 }
 
 #[derive(Debug)]

@@ -67,6 +67,10 @@ impl SavedState {
 impl Document for SavedState {
     const KIND: &'static str = "tier-state";
     const VERSION: u32 = 1;
+
+    fn is_plausible(&self) -> bool {
+        format::are_plausible([self.start_offset]) && self.manifest.is_plausible()
+    }
 }
 
 #[derive(Debug)]

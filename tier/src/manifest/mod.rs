@@ -13,7 +13,7 @@ use std::ops::Range;
 pub(crate) use editor::Editor;
 use serde::{Deserialize, Serialize};
 use tierlog_hot::batch::NO_TIMESTAMP;
-use tierlog_hot::format::Document;
+use tierlog_hot::format::{Document, are_plausible};
 
 pub(crate) const NOT_AS_LISTED: &str = "it does not match the manifest";
 
@@ -34,6 +34,13 @@ pub struct Manifest {
 impl Document for Manifest {
     const KIND: &'static str = "manifest";
     const VERSION: u32 = 1;
+
+    fn is_plausible(&self) -> bool {
+        let Cleaning { clean_offset, exact_offset, rewritten_offset, leftover_bytes, rewrites, .. } = self.cleaning;
+        are_plausible([self.start_offset, self.end_offset, clean_offset, exact_offset, rewritten_offset])
+            && are_plausible([leftover_bytes, rewrites])
+            && self.entries.iter().all(Entry::is_plausible)
+    }
 }
 
 impl Manifest {
@@ -73,6 +80,10 @@ impl Entry {
 
     pub fn offsets(&self) -> Range<i64> {
         self.base_offset..self.end_offset
+    }
+
+    fn is_plausible(&self) -> bool {
+        are_plausible([self.base_offset, self.end_offset]) && are_plausible([self.bytes, self.segments])
     }
 
     fn page_of(name: String, entries: &[Self]) -> Self {
@@ -156,6 +167,10 @@ pub(crate) struct Page {
 impl Document for Page {
     const KIND: &'static str = "manifest-page";
     const VERSION: u32 = 1;
+
+    fn is_plausible(&self) -> bool {
+        self.entries.iter().all(Entry::is_plausible)
+    }
 }
 
 impl Page {
