@@ -172,7 +172,7 @@ def test_a_damaged_segment_is_named_and_neither_uploaded_nor_cut(server, bucket)
     checked(server.raw.alter(topic, {"remote.storage.enable": "true", "local.retention.ms": 0}))
     with pytest.raises(HttpError, match=victim.name):
         server.flush(topic)
-    assert victim.name in server.partition(topic)["error"]
+    assert victim.name in wait_until(lambda: server.partition(topic)["error"], "the upload to fail")
     assert server.partition(topic)["tiered_end_offset"] <= base_offset(victim)
     assert damaged not in map(bucket.read, segment_keys(bucket, topic))
     assert victim.read_bytes() == damaged
@@ -218,7 +218,9 @@ def test_an_offline_topic_can_be_deleted_and_created_again(server):
     assert server.raw.append(topic, EVENTS[:10]) == server.raw.read(topic)
 
 
-def test_damaged_committed_offsets_fail_their_groups_and_nothing_else(server):
+def test_damaged_committed_offsets_fail_their_groups_and_nothing_else(new_server):
+    # With no flush at the stop, the damaged segment is the only copy.
+    server = new_server({"shutdown.flush.timeout.ms": 0}).start()
     topic = server.raw.create_topic()
     server.raw.append(topic, EVENTS)
     topics = [{"name": topic, "partitions": [{"committed_offset": 7}]}]

@@ -48,7 +48,14 @@ class Team:
                 sizes = [len(member.owned) for member in self.members]
             return sum(sizes) == count and max(sizes) - min(sizes) <= 1
 
-        wait_until(is_shared, f"{count} partitions to be shared evenly")
+        try:
+            wait_until(is_shared, f"{count} partitions to be shared evenly")
+        except TimeoutError as error:
+            seen = self.server.raw.call("ConsumerGroupDescribe", 1, group_ids=[GROUP])
+            error.add_note(
+                f"The clients own {[it.owned for it in self.members]}; the server: {seen}"
+            )
+            raise
 
     def feed(self, count=5):
         for index in range(PARTITIONS):

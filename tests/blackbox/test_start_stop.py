@@ -71,6 +71,7 @@ def test_services_share_a_bucket_under_prefixes(new_server, bucket):
         server = new_server(bucket=None, args=["--bucket", f"{bucket.url}/{prefix}"])
         server.env["AWS_ENDPOINT_URL"] = bucket.endpoint
         assert_works(server.start())
+        server.stop()
     assert bucket.keys() == sorted(bucket.keys("a/") + bucket.keys("a-b/c/"))
 
 

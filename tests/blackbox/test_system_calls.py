@@ -19,9 +19,9 @@ SEGMENT = f"{TOPIC}-0/{0:020}.log"
 WRITES = "write,writev,pwrite64,pwritev,pwritev2,sendto,sendmsg"
 
 
-def start_traced(new_server, calls, inject=None):
+def start_traced(new_server, calls, inject=None, **options):
     """Returns the server and its trace file. `inject` applies to the first segment alone."""
-    server = new_server({"shutdown.flush.timeout.ms": 0})
+    server = new_server({"shutdown.flush.timeout.ms": 0}, **options)
     trace = server.directory / "trace"
     server.wrapper = ["strace", "-f", "--seccomp-bpf", "-qq", "-y", "-s", "64", "-o", str(trace)]
     server.wrapper += ["-e", f"trace={calls}"]
@@ -102,7 +102,7 @@ def test_a_slow_sync_hides_its_records_and_stalls_no_other_partition(new_server)
 
 
 def test_a_failed_sync_is_never_acknowledged(new_server):
-    server, _ = start_traced(new_server, "fdatasync", "fdatasync:error=EIO:when=1")
+    server, _ = start_traced(new_server, "fdatasync", "fdatasync:error=EIO:when=1", data_dirs=2)
     server.raw.create_topic(name=TOPIC, partitions=2)
     # A later sync may succeed although the kernel has dropped the pages.
     for _ in range(5):

@@ -15,7 +15,7 @@ PROMPT_DELETES = {"bucket.delete.delay.ms": 0}
 
 def assert_all_is_in_the_bucket(server, topic, written=EVENTS):
     server.offload(topic)
-    assert server.partition(topic)["error"] is None
+    wait_until(lambda: server.partition(topic)["error"] is None, "the error to clear")
     server.restart(kill=True)
     assert server.raw.read(topic) == written
 

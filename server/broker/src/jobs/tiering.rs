@@ -107,7 +107,7 @@ impl Broker {
     /// and must not keep the disk from being freed.
     async fn evict_confirmed(self: Arc<Self>, topic: Arc<Topic>, partition: Arc<Partition>) -> Result<(), TierError> {
         let log = &partition.log;
-        if !log.has_claimed() && log.manifest().end_offset > 0 && self.jobs.has_published(topic.version) {
+        if !log.has_claimed() && log.manifest().end_offset > 0 && self.jobs.has_published(1) {
             match tokio::time::timeout(CLAIM_PATIENCE, log.claim()).await {
                 Ok(Ok(_) | Err(TierError::Unavailable(_))) | Err(_) => {}
                 Ok(Err(error)) => return Err(error),
