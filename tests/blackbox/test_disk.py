@@ -174,6 +174,8 @@ def test_a_damaged_segment_is_named_and_neither_uploaded_nor_cut(server, bucket)
         server.flush(topic)
     assert victim.name in wait_until(lambda: server.partition(topic)["error"], "the upload to fail")
     assert server.partition(topic)["tiered_end_offset"] <= base_offset(victim)
+    listed = server.partition(topic)["tiered_segments"]
+    wait_until(lambda: len(segment_keys(bucket, topic)) == listed, "unlisted uploads to be deleted")
     assert damaged not in map(bucket.read, segment_keys(bucket, topic))
     assert victim.read_bytes() == damaged
     assert server.partition(topic)["end_offset"] == len(EVENTS)

@@ -76,7 +76,13 @@ impl Broker {
         if state.end_offset < partition.log.status().local_start_offset {
             state = self.advance_checkpoint(name, partition, state).await?;
         }
-        Ok(fold(name, partition, state, end_offset).await?)
+        let state = fold(name, partition, state, end_offset).await.inspect_err(|error| {
+            if matches!(error, TierError::Local(_)) && error.is_damage() {
+                tracing::error!(topic = name, partition = shard, %error, "a partition is offline");
+                partition.log.fail(error.clone());
+            }
+        });
+        Ok(state?)
     }
 
     /// Appends one batch, which is all or nothing, perhaps in the transaction of a producer id and epoch.
