@@ -63,10 +63,14 @@ def documents(text):
         yield document
 
 
-def formatted(target, tools, topic, formatter):
-    """The key and the value of each record that the formatter shows."""
-    count = len(target.read(topic, "read_uncommitted"))
-    options = "--topic", topic, "--from-beginning", "--max-messages", str(count)
+def formatted(target, tools, topic, name, formatter):
+    """The keys and values that the formatter shows of the partition that holds `name`."""
+    records = target.read(topic, "read_uncommitted")
+    (index,) = {record.partition for record in records if name.encode() in record.key}
+    count = sum(record.partition == index for record in records)
+    # Without a partition the tool would join a group, and so add to what it is reading.
+    where = "--topic", topic, "--partition", str(index), "--offset", "earliest"
+    options = *where, "--max-messages", str(count)
     printed = tools.run(
         "kafka-console-consumer",
         *options,
@@ -83,11 +87,11 @@ def test_the_formatters_of_consumer_offsets(target, tools):
     options = "--topic", topic, "--group", group, "--from-beginning", "--max-messages", "7"
     tools.run("kafka-console-consumer", *options, stderr=PROCESSED)
 
-    offsets = formatted(target, tools, "__consumer_offsets", "OffsetsMessageFormatter")
+    offsets = formatted(target, tools, "__consumer_offsets", group, "OffsetsMessageFormatter")
     key, value = [record for record in offsets if record[0]["group"] == group][-1]
     assert (key["topic"], key["partition"], value["offset"]) == (topic, 0, 7)
 
-    groups = formatted(target, tools, "__consumer_offsets", "GroupMetadataMessageFormatter")
+    groups = formatted(target, tools, "__consumer_offsets", group, "GroupMetadataMessageFormatter")
     stable = next(value for key, value in groups if key["group"] == group and value["members"])
     assert (stable["protocolType"], stable["protocol"]) == ("consumer", "range")
     assert [member["clientId"] for member in stable["members"]] == ["console-consumer"]
@@ -99,7 +103,7 @@ def test_the_formatter_of_the_transaction_log(target, tools):
     producer.write(topic, events(3))
     producer.commit()
 
-    log = formatted(target, tools, "__transaction_state", "TransactionLogMessageFormatter")
+    log = formatted(target, tools, "__transaction_state", name, "TransactionLogMessageFormatter")
     values = [value for key, value in log if key["transactionalId"] == name]
     states = [value["transactionStatus"] for value in values]
     assert states == ["Empty", "Ongoing", "PrepareCommit", "CompleteCommit"]

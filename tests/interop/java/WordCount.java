@@ -29,6 +29,8 @@ public final class WordCount implements StateRestoreListener {
         // Without a cache no count is skipped, so the output shows any that is lost or repeated.
         settings.put("statestore.cache.max.bytes", 0);
         settings.put("commit.interval.ms", 500);
+        // A batch must fit the small segments of the test.
+        settings.put("producer.batch.size", 4096);
         settings.put("repartition.purge.interval.ms", 1000);
         settings.put("session.timeout.ms", 6000);
         settings.put("heartbeat.interval.ms", 300);
