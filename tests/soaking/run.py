@@ -1,6 +1,7 @@
 """The course of a soak: start the clients, kill and disturb, let things settle, check."""
 
 import random
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -47,6 +48,8 @@ FAULTS: list[Callable[[FaultProxy], object]] = [
     lambda proxy: proxy.hold("PUT", "manifest|export", times=2),
     lambda proxy: proxy.hold("DELETE"),
 ]
+# The server is right to report a cold fetch that ran into one of the soak's own bucket faults.
+_FETCH_MET_A_FAULT = re.compile("cannot serve a fetch error=(cannot reach the|.*Injected fault)")
 
 
 @dataclass
@@ -225,4 +228,5 @@ def audit(
         lines = (server.all_logs() + restored.all_logs()).splitlines()
     alarming = ("panicked", " ERROR ", "nobody owns")
     alarms = [line for line in lines if any(word in line for word in alarming)]
+    alarms = [line for line in alarms if not _FETCH_MET_A_FAULT.search(line)]
     yield from checks.complain("alarming lines in the server's log", alarms)
