@@ -6,7 +6,7 @@ import platform
 import re
 import statistics
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -30,9 +30,7 @@ def save(section: str, results: Results) -> None:
 def _load(sections: Iterable[str]) -> Results:
     merged = Results()
     for section in sections:
-        if not (path := _SAVED / f"{section}.json").exists():
-            raise SystemExit(f"error: {section} has not been measured; run tests/bench {section}")
-        saved = json.loads(path.read_text())
+        saved = json.loads((_SAVED / f"{section}.json").read_text())
         merged.rows |= saved["rows"]
         merged.targets += [Target(**target) for target in saved["targets"]]
     return merged
@@ -61,10 +59,16 @@ def markdown(results: Results) -> str:
     return "\n".join(f"| {' | '.join(texts)} |" for texts in grid)
 
 
-def write_doc(tables: Mapping[str, Iterable[str]], scratch: Path) -> None:
+def write_doc(tables: Mapping[str, Collection[str]], scratch: Path) -> None:
     """Fills each `<!-- name -->` block of the performance doc with the sections of that table."""
-    loaded = {name: _load(sections) for name, sections in tables.items()}
-    blocks = {name: markdown(results) for name, results in loaded.items()}
+    measured = {path.stem for path in _SAVED.glob("*.json")}
+    loaded, blocks = {}, {}
+    for name, sections in tables.items():
+        loaded[name] = _load(section for section in sections if section in measured)
+        parts = [markdown(loaded[name])] if loaded[name].rows else []
+        if missing := [section for section in sections if section not in measured]:
+            parts.append(f"Not measured: `tests/bench {' '.join(missing)}`.")
+        blocks[name] = "\n\n".join(parts)
     text = _DOC.read_text()
     for name, block in (blocks | {"setting": setting(scratch)}).items():
         before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", text)

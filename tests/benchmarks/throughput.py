@@ -74,7 +74,7 @@ def run(plan: Plan, results: Results) -> None:
         for column, broker in brokers.items():
             results.add(column, {MEMORY: peak_megabytes(broker.pid)})
 
-    results.rows = dict(sorted(results.rows.items(), key=lambda row: "lz4" not in row[0]))
+    results.rows = dict(sorted(results.rows.items()))
     for row in PRODUCE.values():
         results.at_least(SPEED.format(row), 1.3)
         results.at_most(CPU.format(row), 0.6)
