@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import re
 import statistics
 import subprocess
 from collections.abc import Collection, Iterable, Mapping
@@ -71,8 +70,9 @@ def write_doc(tables: Mapping[str, Collection[str]], scratch: Path) -> None:
         blocks[name] = "\n\n".join(parts)
     text = _DOC.read_text()
     for name, block in (blocks | {"setting": setting(scratch)}).items():
-        before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", text)
-        text = f"{before}{block}\n{after}"
+        start = text.index(f"<!-- {name} -->\n")
+        end = text.index("<!-- end -->", start)
+        text = f"{text[:start]}<!-- {name} -->\n{block}\n{text[end:]}"
     _DOC.write_text(text)
     _DOC.with_suffix(".svg").write_text(chart(loaded["comparison"]))
 
