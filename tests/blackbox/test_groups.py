@@ -142,6 +142,10 @@ class Member(threading.Thread):
 def team(proxied):
     server = proxied(BRISK | {"shutdown.flush.timeout.ms": 0})
     server.raw.create_topic(partitions=PARTITIONS, name=TOPIC)
+    # A rebalance during librdkafka's auto.offset.reset leaves a timer that later rewinds the
+    # partition. With a commit to start from, it never resets.
+    for index in range(PARTITIONS):
+        checked(server.raw.commit(GROUP, TOPIC, 0, index))
     with closing(Team(server)) as team:
         yield team
 
