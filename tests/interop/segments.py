@@ -4,9 +4,11 @@ import re
 import socket
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from harness import kafka
+from harness.wait import wait_until
 
 # DumpLogSegments exits with 0 whatever it finds, so any line but these is a complaint.
 _ORDINARY_LINE = re.compile(
@@ -21,6 +23,8 @@ _ORDINARY_LINE = re.compile(
 )
 # Kafka 4.4 says this of its own segments too: of each one that does not begin at offset 0.
 _FALSE_ALARM = re.compile(r"Non-consecutive offsets in \S+/0*(\d+)\.log\n  -1 is followed by \1\n")
+
+_NOT_LEADING_YET = (3, 6)  # UNKNOWN_TOPIC_OR_PARTITION, NOT_LEADER_OR_FOLLOWER
 
 
 def batches(log: bytes) -> Iterator[bytes]:
@@ -57,12 +61,18 @@ def resend(address: str, topic: str, stored: Iterable[bytes]) -> None:
     host, _, port = address.rpartition(":")
     name = struct.pack(">h", len(topic)) + topic.encode()
     with socket.create_connection((host, int(port)), 30) as peer, peer.makefile("rb") as replies:
-        for batch in stored:
+
+        def produce(batch: bytes) -> tuple[int, ...] | None:
             # Produce v7 with acks=all. A producer sends base offset 0.
             request = struct.pack(">hhih hhi i", 0, 7, 0, -1, -1, -1, 30_000, 1) + name
             request += struct.pack(">iii q", 1, 0, len(batch), 0) + batch[8:]
             peer.sendall(struct.pack(">i", len(request)) + request)
             reply = replies.read(int.from_bytes(replies.read(4), "big"))
-            error, offset = struct.unpack_from(">hq", reply, 16 + len(name))
+            answer = struct.unpack_from(">hq", reply, 16 + len(name))
+            # Kafka acknowledges a new topic before it leads the partition.
+            return None if answer[0] in _NOT_LEADING_YET else answer
+
+        for batch in stored:
+            error, offset = wait_until(partial(produce, batch), "the broker to lead the partition")
             if (error, offset) != (0, int.from_bytes(batch[:8], "big")):
                 raise AssertionError(f"a resent batch got error {error} and offset {offset}")
