@@ -12,6 +12,7 @@ sections:
   partitions, connections, segments, replays
                growth: the usual number of each, and ten times that
   cluster      three nodes beside three Kafka brokers; moving a replica; failover
+  regression   produce, fetch, latency and time to ready, beside the first release
   history      stored bytes, uploads, cold replay and searches, beside the first release
   cost         bucket requests and their price
   doc          no measurement: writes the latest results into docs/performance.md
@@ -37,6 +38,7 @@ from . import (
     growth,
     history,
     latency,
+    regression,
     report,
     small,
     startup,
@@ -58,6 +60,7 @@ TABLES: dict[str, dict[str, Callable[[Plan, Results], None]]] = {
         "typed-export": typed_export.run,
         "startup": startup.run,
     },
+    "regression": {"regression": regression.run},
     "history": {"history": history.run},
     "growth": {each.noun: partial(growth.run, each) for each in growth.DIMENSIONS},
     "cluster": {"cluster": cluster.run},

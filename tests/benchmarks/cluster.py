@@ -79,7 +79,7 @@ def _delete(nodes: Sequence[Broker], topic: Topic) -> None:
     os.sync()
 
 
-def _bulk(nodes: Sequence[Broker], name: str, megabytes: int) -> dict[str, float]:
+def measure_bulk(nodes: Sequence[Broker], name: str, megabytes: int) -> dict[str, float]:
     topic = _spread(nodes, name)
     prime_memory(len(nodes) * megabytes)
     meters = [CpuMeter(node.pid) for node in nodes]
@@ -154,10 +154,10 @@ def run(plan: Plan, results: Results) -> None:
         }
         # The JVM compiles in stages, and needs more than one round to reach the last.
         for number, column in enumerate([KAFKA, KAFKA, KAFKA, TIERLOG]):
-            _bulk(contenders[column], f"warm{number}", megabytes)
+            measure_bulk(contenders[column], f"warm{number}", megabytes)
         for number in plan.rounds("cluster throughput"):
             for column, nodes in contenders.items():
-                results.add(column, _bulk(nodes, f"bulk{number}", megabytes))
+                results.add(column, measure_bulk(nodes, f"bulk{number}", megabytes))
         for column, nodes in contenders.items():
             results.add(column, {MEMORY: sum(peak_megabytes(node.pid) for node in nodes)})
 

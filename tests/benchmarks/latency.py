@@ -25,7 +25,7 @@ LOWEST_PRIORITY = 19
 _REPLAYED = 'tierlog_fetched_bytes_total{tier="cold"}'
 
 
-def _samples(row: str, topic: Topic) -> dict[str, float]:
+def measure(row: str, topic: Topic) -> dict[str, float]:
     measured = topic.latency(SECONDS)
     return {f"{row}: {name} ms": measured[f"{name}_ms"] for name in ("p50", "p99")}
 
@@ -49,7 +49,7 @@ def _beside_background_work(server: Tierlog, topic: Topic, history: Topic) -> di
     ):
         jobs = [pool.submit(server.post, route, 3600) for route in routes]
         began, before = time.monotonic(), server.metrics()[_REPLAYED]
-        samples = _samples(BUSY, topic)
+        samples = measure(BUSY, topic)
         replayed = (server.metrics()[_REPLAYED] - before) / MB / (time.monotonic() - began)
         if reader.poll() is not None or any(job.done() for job in jobs):
             raise RuntimeError("the background work ended before the measurement did")
@@ -83,7 +83,7 @@ def run(plan: Plan, results: Results) -> None:
         for number in plan.rounds("latency"):
             os.sync()
             for column, topic in topics.items():
-                results.add(column, _samples(QUIET, topic))
+                results.add(column, measure(QUIET, topic))
             for column, policy in ((TIERLOG, "never"), (DEFAULTS, "auto")):
                 live = create_topic(
                     tiered, f"{policy}{number}", PARTITIONS, {"flush.policy": policy}

@@ -28,7 +28,7 @@ WORKLOADS = [
 ]
 
 
-def _round(plan: Plan, broker: Broker, name: str, workload: Workload) -> dict[str, float]:
+def measure(plan: Plan, broker: Broker, name: str, workload: Workload) -> dict[str, float]:
     topic = create_topic(broker, name, workload.partitions, workload.settings)
     meter = CpuMeter(broker.pid)
     written = topic.produce(plan.sized(workload.records), batch_bytes=0, **workload.options)
@@ -46,10 +46,10 @@ def run(plan: Plan, results: Results) -> None:
     with contenders(plan) as brokers:
         for number in range(WARM_UP_ROUNDS):
             for index, workload in enumerate(WORKLOADS[::2]):
-                _round(plan, brokers[KAFKA], f"warm{number}w{index}", workload)
+                measure(plan, brokers[KAFKA], f"warm{number}w{index}", workload)
         for number in plan.rounds("small requests"):
             for index, workload in enumerate(WORKLOADS):
                 for column, broker in brokers.items():
-                    results.add(column, _round(plan, broker, f"small{number}w{index}", workload))
+                    results.add(column, measure(plan, broker, f"small{number}w{index}", workload))
     for workload in WORKLOADS:
         results.at_least(f"{workload.name}: requests/s", 3)

@@ -14,7 +14,7 @@ from .results import KAFKA, TIERLOG, Results
 READY = "Time to ready: ms"
 
 
-def _start(server: Tierlog) -> float:
+def measure(server: Tierlog) -> float:
     began = time.monotonic()
     server.spawn()
     wait_until(lambda: serves_metadata(server.address), "tierlog to be ready", interval=0.001)
@@ -26,5 +26,5 @@ def run(plan: Plan, results: Results) -> None:
         with plan.directory() as directory, new_kafka(directory) as kafka:
             results.add(KAFKA, {READY: kafka.seconds_to_ready * 1000})
         with plan.directory() as directory, closing(Tierlog(directory)) as server:
-            results.add(TIERLOG, {READY: _start(server) * 1000})
+            results.add(TIERLOG, {READY: measure(server) * 1000})
     results.at_most(READY, 0.05)

@@ -19,7 +19,7 @@ SPEED, CPU = "{}: MB/s", "{}: CPU-s/GB"
 MEMORY = "Peak memory under bulk load: MB"
 
 
-def _round(broker: Broker, name: str, megabytes: int, codec: str) -> dict[str, float]:
+def measure(broker: Broker, name: str, megabytes: int, codec: str) -> dict[str, float]:
     topic = create_topic(broker, name, PARTITIONS)
     prime_memory(megabytes)
     meter = CpuMeter(broker.pid)
@@ -63,11 +63,11 @@ def run(plan: Plan, results: Results) -> None:
         # The JVM compiles in stages, and needs more than one round to reach the last.
         for number, column in enumerate([KAFKA, KAFKA, KAFKA, TIERLOG]):
             for codec in PRODUCE:
-                _round(brokers[column], f"warm{number}{codec}", megabytes, codec)
+                measure(brokers[column], f"warm{number}{codec}", megabytes, codec)
         for number in plan.rounds("throughput"):
             for codec in PRODUCE:
                 for column, broker in brokers.items():
-                    results.add(column, _round(broker, f"bulk{number}{codec}", megabytes, codec))
+                    results.add(column, measure(broker, f"bulk{number}{codec}", megabytes, codec))
             results.add(FLOOR, _floors(plan))
         for column, broker in brokers.items():
             results.add(column, {MEMORY: peak_megabytes(broker.pid)})

@@ -2,9 +2,9 @@
 
 from ..brokers import new_minio
 from ..plan import Plan
+from ..releases import releases
 from ..results import Results
 from . import cold, search, stored
-from .releases import releases
 
 
 def run(plan: Plan, results: Results) -> None:

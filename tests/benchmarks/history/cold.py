@@ -10,9 +10,9 @@ from harness.wait import wait_until
 from ..brokers import create_topic, offload
 from ..load import Topic, delay_proxy
 from ..plan import Plan
+from ..releases import Binaries, serving
 from ..results import FIRST_RELEASE, Results
 from ..usage import CpuMeter, bucket_requests, peak_megabytes
-from .releases import Binaries, serving
 
 MEGABYTES, LINK_MEGABYTES_PER_SECOND = 2000, 125
 SPEED = "Cold replay on loopback: MB/s"

@@ -13,8 +13,8 @@ from harness.server import Tierlog
 
 from ..brokers import create_topic, offload
 from ..plan import Plan
+from ..releases import Binaries, serving
 from ..results import MB, Results
-from .releases import Binaries, serving
 from .stored import stored_bytes
 
 DAYS, FIRST_DAY = 730, datetime(2023, 1, 1, tzinfo=UTC)

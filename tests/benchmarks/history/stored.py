@@ -14,9 +14,9 @@ from harness.server import Tierlog
 from ..brokers import alter_topic, create_topic, flush
 from ..load import Topic
 from ..plan import Plan
+from ..releases import Binaries, serving
 from ..results import FIRST_RELEASE, MB, Results
 from ..usage import prime_memory
-from .releases import Binaries, serving
 
 SHARE = "Stored share, {}"
 UPLOAD = "Bulk produce until all is in MinIO, {}: MB/s"

@@ -10,8 +10,8 @@ from harness import ROOT
 from harness.minio import Minio
 from harness.server import Tierlog, binary
 
-from ..plan import Plan
-from ..results import FIRST_RELEASE, TIERLOG
+from .plan import Plan
+from .results import FIRST_RELEASE, TIERLOG
 
 FIRST_COMMIT = "7ad278b"
 
