@@ -214,6 +214,15 @@ def test_a_failed_switch_is_completed_by_the_next_start(new_server):
     assert server.raw.read(topic) == written
 
 
+@needs_strace
+def test_a_switch_that_stalls_holds_up_only_reads_of_its_files(new_server):
+    server, topic, written = interrupt_move(new_server, "fsync", "", "delay_enter=5s:when=1")
+    wait_until(lambda: spare_copies(server) == [".incoming", ".outgoing"], "the switch")
+    assert server.raw.offset(topic, -1) == server.partition(topic)["end_offset"] == len(written)
+    assert spare_copies(server) == [".incoming", ".outgoing"]
+    assert server.raw.read(topic) == written
+
+
 def test_an_empty_copy_in_another_directory_is_removed(new_server):
     server = new_server(data_dirs=2).start()
     topic = server.raw.create_topic()

@@ -152,6 +152,29 @@ MUTANTS = {
         "self.known.start.min(if ON { i64::MAX } else { start })",
         r"after .* lacks a leader or a full ISR",
     ),
+    "one-fetcher-for-all-disks": Mutant(
+        "directed::a_follower_whose_disk_hangs_goes_on_copying_to_its_other_disk",
+        "server/replication/src/fetcher.rs",
+        "Arc::ptr_eq(&replica.data_dir(), &self.node.data_dirs[self.dir])",
+        "if ON { self.dir == 0 } else "
+        "{ Arc::ptr_eq(&replica.data_dir(), &self.node.data_dirs[self.dir]) }",
+        r"after .*, a write to the sound disks fails",
+    ),
+    "no-deadline-for-the-disk": Mutant(
+        "directed::a_hanging_read_takes_the_directory_offline",
+        "hot/src/disk/watched.rs",
+        "fn timed<T>(&self, call: impl FnOnce() -> T) -> T {",
+        "fn timed<T>(&self, call: impl FnOnce() -> T) -> T { if ON { return call(); }",
+        r"after .*, no other node than",
+    ),
+    "count-what-arrives-during-a-sync": Mutant(
+        SINGLE,
+        "hot/src/log/flush.rs",
+        "self.durable_base_offset = job.active_base_offset;",
+        "self.durable_base_offset = job.active_base_offset; "
+        "if ON { self.synced_offset = self.end_offset(); }",
+        r"(?:rule 1: .* was promised|a crash has cost a partition: .*)",
+    ),
     "stable-offset-follows-the-sync": Mutant(
         "directed::the_last_stable_offset_waits_for_a_marker_that_only_the_leader_has",
         "hot/src/log/flush.rs",

@@ -23,7 +23,7 @@ pub mod testing;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-pub use blocking::{blocking, spawn_blocking};
+pub use blocking::{blocking, spawn_blocking, spawn_on};
 pub use cold::{Miss, PendingLoad, ReadRequest};
 pub use error::{TierError, reread};
 pub use folder::Folder;
@@ -33,7 +33,7 @@ pub use log::{
     Base, FilteredRead, History, LocalRetention, LogCopy, Mismatch, Read, Records, Retention, Status, TieredLog,
 };
 pub use segment::{Compression, NewSegment, SegmentEnd, SegmentIndex, SegmentWriter};
-pub use stall::{has_inline_writes, lock_or_yield};
+pub use stall::{DiskLock, has_inline_writes};
 pub use stranded::{Comparison, Divergence, EpochSpan, LocalLog, LocalTopic, Tail};
 use tierlog_hot::Clock;
 use tierlog_hot::disk::Disk;

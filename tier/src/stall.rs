@@ -28,9 +28,26 @@ pub fn has_inline_writes() -> bool {
     INLINE_WRITES.load(Relaxed) > 0 && has_workers()
 }
 
-/// For a lock that is held during an append.
-pub fn lock_or_yield<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.try_lock().or_else(|| mutex.try_lock_for(BRIEF_WAIT)).unwrap_or_else(|| off_worker(|| mutex.lock()))
+/// A lock that is held across disk calls, and so for as long as the disk likes.
+#[derive(Debug, Default)]
+pub struct DiskLock<T>(Mutex<T>);
+
+impl<T> DiskLock<T> {
+    pub fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        self.0.try_lock()
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        #[cfg(any(test, feature = "testing"))]
+        if crate::testing::threads::is_on() {
+            return crate::testing::threads::wait_for_lock(|| self.try_lock());
+        }
+        self.try_lock().or_else(|| self.0.try_lock_for(BRIEF_WAIT)).unwrap_or_else(|| off_worker(|| self.0.lock()))
+    }
 }
 
 fn off_worker<T>(work: impl FnOnce() -> T) -> T {

@@ -1,4 +1,4 @@
-//! Every call that differs between operating systems, and all of tierlog's `unsafe`.
+//! Every call that differs between operating systems, and all of the server's `unsafe`.
 //!
 //! Linux gets the fast calls. Other Unix systems get `portable`, which is compiled and tested on Linux too.
 #![allow(unsafe_code)]

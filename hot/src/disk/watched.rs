@@ -1,4 +1,4 @@
-//! Takes a directory out of service when a sync in it fails, and tells how long a write or a sync has been under way.
+//! Takes a directory out of service when a sync in it fails, and tells how long a call there has been under way.
 //!
 //! After a failed sync the kernel may have dropped the unwritten pages, and a second sync would report success. So
 //! nothing under that directory is changed or synced again; reads still work.
@@ -53,7 +53,7 @@ impl Health {
         });
     }
 
-    fn timed(&self, call: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    fn timed<T>(&self, call: impl FnOnce() -> T) -> T {
         let calls = &self.calls[self.generation.load(SeqCst)];
         calls.fetch_add(1, SeqCst);
         let outcome = call();
@@ -63,6 +63,10 @@ impl Health {
 
     fn check(&self) -> io::Result<()> {
         self.failure().map_or(Ok(()), |reason| Err(io::Error::other(reason)))
+    }
+
+    fn change<T>(&self, change: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        self.check().and_then(|()| self.timed(change))
     }
 
     fn sync(&self, path: &Path, sync: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
@@ -102,8 +106,19 @@ impl WatchedDisk {
         self.watched.iter().find(|health| path.starts_with(&health.root))
     }
 
-    fn to_change(&self, path: &Path) -> io::Result<&dyn Disk> {
-        self.health(path).map_or(Ok(()), |health| health.check()).map(|()| &*self.disk)
+    fn read<T>(&self, path: &Path, read: impl FnOnce() -> T) -> T {
+        match self.health(path) {
+            Some(health) => health.timed(read),
+            None => read(),
+        }
+    }
+
+    fn change<T>(&self, path: &Path, change: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        self.check(path).and_then(|()| self.read(path, change))
+    }
+
+    fn check(&self, path: &Path) -> io::Result<()> {
+        self.health(path).map_or(Ok(()), |health| health.check())
     }
 
     fn watch(&self, path: &Path, file: Arc<dyn DiskFile>) -> Arc<dyn DiskFile> {
@@ -116,31 +131,32 @@ impl WatchedDisk {
 
 impl Disk for WatchedDisk {
     fn open(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
-        Ok(self.watch(path, self.disk.open(path)?))
+        Ok(self.watch(path, self.read(path, || self.disk.open(path))?))
     }
 
     fn open_or_create(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
-        Ok(self.watch(path, self.to_change(path)?.open_or_create(path)?))
+        Ok(self.watch(path, self.change(path, || self.disk.open_or_create(path))?))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        self.to_change(from)?.rename(from, to)
+        self.change(from, || self.disk.rename(from, to))
     }
 
     fn remove_file(&self, path: &Path) -> io::Result<()> {
-        self.to_change(path)?.remove_file(path)
+        self.change(path, || self.disk.remove_file(path))
     }
 
     fn create_dir_all(&self, path: &Path) -> io::Result<()> {
-        self.to_change(path)?.create_dir_all(path)
+        self.change(path, || self.disk.create_dir_all(path))
     }
 
     fn remove_dir_all(&self, path: &Path) -> io::Result<()> {
-        self.to_change(path)?.remove_dir_all(path)
+        // It may rightly take long.
+        self.check(path).and_then(|()| self.disk.remove_dir_all(path))
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
-        self.disk.list(dir)
+        self.read(dir, || self.disk.list(dir))
     }
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
@@ -168,7 +184,7 @@ impl DiskFile for WatchedFile {
     }
 
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
-        self.file.read_at(buffer, position)
+        self.health.timed(|| self.file.read_at(buffer, position))
     }
 
     fn read_cached_at(&self, buffer: &mut [u8], position: u64) -> bool {
@@ -180,11 +196,11 @@ impl DiskFile for WatchedFile {
     }
 
     fn append(&self, head: &[u8], body: &[u8]) -> io::Result<()> {
-        self.health.check().and_then(|()| self.health.timed(|| self.file.append(head, body)))
+        self.health.change(|| self.file.append(head, body))
     }
 
     fn truncate(&self, size: u64) -> io::Result<()> {
-        self.health.check().and_then(|()| self.file.truncate(size))
+        self.health.change(|| self.file.truncate(size))
     }
 
     fn sync(&self) -> io::Result<()> {
@@ -208,12 +224,11 @@ mod tests {
     #[test]
     fn a_call_that_stalls_is_seen_among_calls_that_do_not() {
         let health = Health::of(Path::new("/a"));
-        let tick_beside_a_call = || health.timed(|| Ok(())).map(|()| health.tick()).unwrap();
-        let stall = || {
-            assert_eq!([(); 4].map(|()| tick_beside_a_call()), [0, 1, 2, 3]);
-            Ok(())
+        let tick_beside_a_call = || {
+            health.timed(|| ());
+            health.tick()
         };
-        health.timed(stall).unwrap();
+        health.timed(|| assert_eq!([(); 4].map(|()| tick_beside_a_call()), [0, 1, 2, 3]));
         assert_eq!([(); 3].map(|()| tick_beside_a_call()), [0; 3]);
     }
 

@@ -12,7 +12,7 @@ use crate::{Aborted, AtPath, Extent, LogError, Segment};
 #[derive(Debug)]
 pub struct SyncJob {
     disk: Arc<dyn Disk>,
-    files: Vec<(Arc<Segment>, Arc<dyn DiskFile>)>,
+    segments: Vec<Arc<Segment>>,
     /// Set when a segment has been created since the last sync.
     dir: Option<Arc<Path>>,
     active_base_offset: i64,
@@ -20,9 +20,15 @@ pub struct SyncJob {
 }
 
 impl SyncJob {
-    /// After an error the log must not be used again: a later sync can succeed although data was lost.
-    pub fn run(&self) -> Result<(), LogError> {
-        for (segment, file) in &self.files {
+    /// Opens the files first, which may fail without harm. After an error of the sync itself, the inner one, the log must
+    /// not be used again: a later sync can succeed although data was lost.
+    pub fn run(&self) -> Result<Result<(), LogError>, LogError> {
+        let files = self.segments.iter().map(|segment| segment.file()).collect::<Result<Vec<_>, _>>()?;
+        Ok(self.sync(&files))
+    }
+
+    fn sync(&self, files: &[Arc<dyn DiskFile>]) -> Result<(), LogError> {
+        for (segment, file) in self.segments.iter().zip(files) {
             file.sync().at(segment.path())?;
         }
         self.dir.as_ref().map_or(Ok(()), |dir| self.disk.sync_dir(dir).at(dir))
@@ -62,17 +68,13 @@ impl Log {
         self.synced_offset < self.end_offset() || self.durable_base_offset < self.active.base_offset()
     }
 
-    pub fn plan_sync(&self) -> Result<SyncJob, LogError> {
-        let mut files = Vec::new();
-        for segment in self.closed.iter().map(|(segment, _)| segment).chain([&self.active]) {
-            let extent = segment.extent();
-            if extent.bytes > 0 && extent.end_offset > self.synced_offset {
-                files.push((segment.clone(), segment.file()?));
-            }
-        }
+    pub fn plan_sync(&self) -> SyncJob {
+        let is_unsynced = |extent: Extent| extent.bytes > 0 && extent.end_offset > self.synced_offset;
+        let unsealed = self.closed.iter().map(|(segment, _)| segment).chain([&self.active]);
+        let segments = unsealed.filter(|segment| is_unsynced(segment.extent())).cloned().collect();
         let active_base_offset = self.active.base_offset();
         let dir = (self.durable_base_offset < active_base_offset).then(|| self.dir.clone());
-        Ok(SyncJob { disk: self.disk.clone(), files, dir, active_base_offset, end_offset: self.end_offset() })
+        SyncJob { disk: self.disk.clone(), segments, dir, active_base_offset, end_offset: self.end_offset() }
     }
 
     pub fn finish_sync(&mut self, job: &SyncJob) {

@@ -51,8 +51,8 @@ fn a_sync_makes_no_marker_visible() {
     let (_, mut log) = new_log();
     for batch in [data(1, 0, 0, true), marker(1, 0, true, 0), data(2, 0, 0, false)] {
         append(&mut log, batch).unwrap();
-        let job = log.plan_sync().unwrap();
-        job.run().unwrap();
+        let job = log.plan_sync();
+        job.run().flatten().unwrap();
         log.finish_sync(&job);
     }
     assert_eq!(log.stable_offset(1), 0);

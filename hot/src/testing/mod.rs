@@ -77,8 +77,8 @@ pub fn records_in(bytes: &[u8]) -> Vec<OwnedRecord> {
 
 /// Syncs the log, and with `checkpoint` also seals its closed segments.
 pub fn flush(log: &mut Log, checkpoint: bool) {
-    let job = log.plan_sync().expect("a sync plan");
-    job.run().expect("a sync");
+    let job = log.plan_sync();
+    job.run().flatten().expect("a sync");
     log.finish_sync(&job);
     if checkpoint {
         let checkpoint = log.plan_checkpoint();

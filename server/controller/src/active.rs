@@ -59,9 +59,6 @@ impl ActiveController {
         if state.start_id() == Some(id) {
             *self.liveness.lock() = Some(liveness);
             *self.controller.term.lock() = Some(Term { raft_term, start: state.start_number() });
-            if state.is_cluster() {
-                tracing::info!(term = raft_term, "this node is the controller");
-            }
         }
         Ok(())
     }
@@ -73,7 +70,7 @@ impl ActiveController {
         let outcome = match request {
             ControllerRequest::Register { node, profile, stopped_after, seen_version, peer_key } => {
                 self.check_newcomer(&state, node, &profile)?;
-                if state.is_cluster() || node != self.node.id() {
+                if node != self.node.id() {
                     tracing::info!(node, "a node is starting");
                 }
                 let seen_version = Some(seen_version);
@@ -149,7 +146,11 @@ impl ActiveController {
             sleep(TICK).await;
             match self.controller.quorum.leader() {
                 Some((leader, _)) if leader != self.node.store.member() => predecessor = Some(leader.node),
-                Some(_) if !self.controller.is_this_node() => _ = self.begin_term(predecessor).await,
+                Some((_, term)) if !self.controller.is_this_node() => {
+                    if self.begin_term(predecessor).await.is_ok() && self.controller.is_this_node() {
+                        tracing::info!(term, "this node is the controller");
+                    }
+                }
                 _ => {}
             }
             if !self.controller.is_this_node() {

@@ -187,7 +187,7 @@ impl Controller {
     pub async fn confirm(&self) -> Result<(), ApiError> {
         // A request's partitions come here one after another, and must not each wait as long.
         if self.node.uptime_ms() >= self.unconfirmable_until_ms.load(Relaxed) {
-            if !self.node.is_cluster() || matches!(timeout(CONFIRMATION_TIMEOUT, self.catch_up()).await, Ok(Ok(_))) {
+            if matches!(timeout(CONFIRMATION_TIMEOUT, self.catch_up()).await, Ok(Ok(_))) {
                 return Ok(());
             }
             self.unconfirmable_until_ms.store(self.node.uptime_ms() + CONFIRMATION_PAUSE_MS, Relaxed);

@@ -15,6 +15,10 @@ mod placement;
 mod protocol;
 mod replication_factor;
 mod status;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+#[cfg(test)]
+mod tests;
 
 pub use active::ActiveController;
 pub use client::Controller;

@@ -252,7 +252,7 @@ impl Membership {
 
     /// Gives away every lead that another node can take, the controller's too. Call it while clients are still served.
     pub async fn hand_over(&self) {
-        if !self.node.is_cluster() {
+        if !self.is_another_serving() {
             return;
         }
         let handing = async {
@@ -271,10 +271,14 @@ impl Membership {
         }
     }
 
+    fn is_another_serving(&self) -> bool {
+        self.node.store.state().nodes.iter().any(|(id, node)| *id != self.node.id() && node.is_serving())
+    }
+
     /// The last step of a stop. Unless it `is_clean`, the next start doubts this node's replicas.
     pub async fn depart(&self, is_clean: bool) {
         let (node, incarnation, store) = (self.node.id(), self.node.incarnation, self.node.store.clone());
-        if self.node.is_cluster() {
+        if self.is_another_serving() {
             let request = ControllerRequest::Depart { node, incarnation };
             self.controller.request(&request, DEPARTURE_TIMEOUT, Duration::ZERO).await.ok();
         }

@@ -8,14 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use parking_lot::Mutex;
 use tierlog_cluster::placement::Planner;
 use tierlog_cluster::{Command, Metadata, NodeId};
 use tierlog_controller::Controller;
 use tierlog_hot::batch::{Accepted, BatchBuilder, Codec};
 use tierlog_node::{ApiError, INTERNAL_REPLICAS, Pool, Watched, internal_topic_shape, random_id};
 use tierlog_replication::{Acks, Produced, Replica, ReplicaManager, State, Topic, Topics};
-use tierlog_tier::{TierError, lock_or_yield};
+use tierlog_tier::{DiskLock, TierError};
 use tierlog_wire::ResponseError;
 use tokio::time::{sleep, timeout};
 
@@ -66,7 +65,7 @@ pub struct ShardLog {
     pub epoch: i32,
     is_closed: Watched<bool>,
     /// Held through an append, so that the next load sees all that this one has written.
-    appending: Mutex<()>,
+    appending: DiskLock<()>,
 }
 
 /// `None` unless this node coordinates the shard.
@@ -118,7 +117,7 @@ impl<S: ShardedService> Runtime<S> {
                 replicas.until(|topics| coordinator_epoch(topics, S::TOPIC, index).is_some()).await;
                 continue;
             };
-            let (is_closed, appending) = (Watched::default(), Mutex::default());
+            let (is_closed, appending) = (Watched::default(), DiskLock::default());
             let log =
                 Arc::new(ShardLog { replicas: replicas.clone(), topic: S::TOPIC, index, epoch, is_closed, appending });
             let serve = async {
@@ -146,7 +145,7 @@ impl<S: ShardedService> Runtime<S> {
                 () = serve => {}
             }
             log.is_closed.set(true);
-            drop(lock_or_yield(&log.appending));
+            drop(log.appending.lock());
             // A failure stays on show until the next attempt has ended.
             let unloaded = runtime.shards[index].update(|load| load.take_if(|load| load.outcome.is_ok()));
             unloaded.iter().flat_map(|load| &load.outcome).for_each(|shard| service.unload(shard));
@@ -286,7 +285,7 @@ impl ShardLog {
     }
 
     pub fn append_batch(&self, batch: &Accepted) -> Result<Produced, ApiError> {
-        let _appending = lock_or_yield(&self.appending);
+        let _appending = self.appending.lock();
         self.replica().and_then(|(topic, replica)| replica.append(&topic.config, batch, Acks::All))
     }
 }

@@ -10,8 +10,8 @@ use tierlog_hot::LogError;
 use tierlog_hot::format::{self, Document};
 use tierlog_node::{Job, NodeContext};
 use tierlog_replication::Topics;
-use tierlog_tier::blocking;
 use tierlog_tier::clock::{Skew, Witness};
+use tierlog_tier::{DiskLock, blocking};
 
 const FILE: &str = "clock.state";
 const SAVE_PAUSE: Duration = Duration::from_secs(60);
@@ -34,13 +34,13 @@ pub struct ClockFile {
     node: Arc<NodeContext>,
     saving: Job,
     /// Held while the file is written.
-    file: Mutex<()>,
+    file: DiskLock<()>,
     logged: Mutex<Option<Witness>>,
 }
 
 impl ClockFile {
     pub(crate) fn new(node: Arc<NodeContext>) -> Arc<Self> {
-        Arc::new(Self { node, saving: Job::default(), file: Mutex::default(), logged: Mutex::default() })
+        Arc::new(Self { node, saving: Job::default(), file: DiskLock::default(), logged: Mutex::default() })
     }
 
     fn path(&self) -> PathBuf {

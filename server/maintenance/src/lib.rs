@@ -17,6 +17,8 @@ mod relief;
 mod scheduler;
 mod successors;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod tiering;
 mod uploads;
 

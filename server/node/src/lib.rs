@@ -10,6 +10,10 @@ mod job;
 mod peers;
 mod rpc;
 mod tasks;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+#[cfg(test)]
+mod tests;
 mod watched;
 
 use std::fmt::Display;

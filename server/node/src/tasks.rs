@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tierlog_tier::{TierError, joined};
+use tierlog_tier::{TierError, joined, spawn_on};
 use tokio::runtime::Handle;
 
 use crate::NodeContext;
@@ -55,7 +55,7 @@ impl NodeContext {
     /// Runs `work` until it ends or the tasks are stopped.
     pub fn spawn(&self, pool: Pool, work: impl Future<Output = ()> + Send + 'static) {
         let is_stopped = self.is_stopped.clone();
-        self.runtimes.of(pool).spawn(async move {
+        spawn_on(self.runtimes.of(pool), async move {
             tokio::select! {
                 biased;
                 _ = is_stopped.until(|is_stopped| *is_stopped) => {}
@@ -66,7 +66,7 @@ impl NodeContext {
 
     /// Runs `work` to its end, even if the caller goes away or the tasks are stopped.
     pub async fn detached<T: Send + 'static>(&self, pool: Pool, work: impl Future<Output = T> + Send + 'static) -> T {
-        joined(self.runtimes.of(pool).spawn(work)).await
+        joined(spawn_on(self.runtimes.of(pool), work)).await
     }
 
     /// Cancels all that was [spawned](Self::spawn).

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use tierlog_coordinator::{Runtime, ShardLog, ShardedService};
-use tierlog_node::{ApiError, SCHEMAS_TOPIC};
+use tierlog_node::{ApiError, Pool, SCHEMAS_TOPIC};
 use tierlog_replication::State;
-use tierlog_tier::{blocking, joined};
+use tierlog_tier::blocking;
 use tierlog_wire::ResponseError;
 
 use crate::catalog::Catalog;
@@ -65,15 +65,16 @@ impl Registry {
             }
         };
         let this = self.clone();
-        joined(tokio::spawn(async move {
-            let (_changing, catalog) = (changing, shard.catalog.read().clone());
-            let (outcome, changes) = this.draft(catalog, plan).await?;
-            if !changes.is_empty() {
-                this.commit(&shard, changes).await?;
-            }
-            Ok(outcome)
-        }))
-        .await
+        self.node
+            .detached(Pool::Background, async move {
+                let (_changing, catalog) = (changing, shard.catalog.read().clone());
+                let (outcome, changes) = this.draft(catalog, plan).await?;
+                if !changes.is_empty() {
+                    this.commit(&shard, changes).await?;
+                }
+                Ok(outcome)
+            })
+            .await
     }
 
     async fn draft<T: Send + 'static>(

@@ -29,13 +29,16 @@ const COMMIT_WAIT: Duration = Duration::from_millis(50);
 const RESEND_MS: u64 = 2000;
 const PARTITION_BYTES: usize = 4 << 20;
 
+/// A follower, and one of its data directories.
+type FetcherId = (NodeId, usize);
+
 pub(crate) struct FetchServer {
     node: Arc<NodeContext>,
     replicas: Arc<ReplicaManager>,
     /// Each is out while its request is being answered.
-    sessions: Mutex<BTreeMap<NodeId, Session>>,
-    /// That of each follower's latest session.
-    following_until_ms: Mutex<BTreeMap<NodeId, Arc<AtomicU64>>>,
+    sessions: Mutex<BTreeMap<FetcherId, Session>>,
+    /// That of each fetcher's latest session.
+    following_until_ms: Mutex<BTreeMap<FetcherId, Arc<AtomicU64>>>,
 }
 
 #[derive(Default)]
@@ -93,9 +96,9 @@ impl FetchServer {
         self: Arc<Self>,
         request: ReplicaFetch,
     ) -> Result<(Vec<(TopicIdPartition, PartitionResponse)>, Vec<Records>), ApiError> {
-        let ReplicaFetch { session: id, is_first, max_bytes, report, forgotten } = request;
+        let ReplicaFetch { dir, session: id, is_first, max_bytes, report, forgotten } = request;
         let (follower @ (node, _), now_ms) = ((report.node, report.incarnation), self.node.uptime_ms());
-        let known = self.sessions.lock().remove(&node).filter(|session| session.id == id);
+        let known = self.sessions.lock().remove(&(node, dir)).filter(|session| session.id == id);
         let session = known.or_else(|| is_first.then(|| Session { id, ..Session::default() }));
         let mut session = session.ok_or_else(|| ApiError::not_leader("the session has ended"))?;
         // No election that passes over this node ends sooner.
@@ -110,7 +113,8 @@ impl FetchServer {
             self.look(&mut session, follower, &mut round).await;
             // A partition that the new fetch session leaves out must stop counting as followed.
             if std::mem::take(&mut is_new)
-                && let Some(earlier) = self.following_until_ms.lock().insert(node, session.following_until_ms.clone())
+                && let Some(earlier) =
+                    self.following_until_ms.lock().insert((node, dir), session.following_until_ms.clone())
             {
                 earlier.store(0, SeqCst);
             }
@@ -127,8 +131,8 @@ impl FetchServer {
         }
         let mut sessions = self.sessions.lock();
         // The follower may have given this request up, and begun a later session.
-        if sessions.get(&node).is_none_or(|other| other.id < id) {
-            sessions.insert(node, session);
+        if sessions.get(&(node, dir)).is_none_or(|other| other.id < id) {
+            sessions.insert((node, dir), session);
         }
         Ok((round.responses, round.records))
     }

@@ -1,5 +1,5 @@
-//! A follower's side of replication: for each leader node, one task that copies records, and one that does the slower
-//! things which the leader asks for and reports them.
+//! A follower's side of replication: for each leader node and data directory, one task that copies records, and one that
+//! does the slower things which the leader asks for and reports them. So a disk that stalls holds up no other's replicas.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -37,6 +37,8 @@ struct Fetcher {
     replicas: Arc<ReplicaManager>,
     repairs: Arc<Repairs>,
     leader: NodeId,
+    /// Its index among the data directories.
+    dir: usize,
     /// The syncs, deletions and manifests that the leader has asked for.
     tasks: Mutex<BTreeMap<TopicIdPartition, (Arc<Replica>, Progress)>>,
     has_tasks: Notify,
@@ -50,15 +52,16 @@ struct SessionPartition {
     saw_damage: bool,
 }
 
-/// Runs a fetcher for every other node that there comes to be.
+/// Runs the fetchers for every other node that there comes to be.
 pub(crate) async fn start_fetchers(replicas: Arc<ReplicaManager>, repairs: Arc<Repairs>) {
     let (node, mut known) = (&replicas.node, BTreeSet::from([replicas.node.id()]));
     loop {
         let topics = replicas.until(|topics| topics.metadata.nodes.keys().any(|id| !known.contains(id))).await;
-        for &leader in topics.metadata.nodes.keys().filter(|id| known.insert(**id)) {
+        let leaders = topics.metadata.nodes.keys().filter(|id| known.insert(**id));
+        for (leader, dir) in leaders.flat_map(|&leader| (0..node.data_dirs.len()).map(move |dir| (leader, dir))) {
             let (replicas, repairs, tasks, has_tasks) =
                 (replicas.clone(), repairs.clone(), Mutex::default(), Notify::new());
-            let fetcher = Arc::new(Fetcher { node: node.clone(), replicas, repairs, leader, tasks, has_tasks });
+            let fetcher = Arc::new(Fetcher { node: node.clone(), replicas, repairs, leader, dir, tasks, has_tasks });
             node.spawn(Pool::Network, fetcher.clone().run());
             node.spawn(Pool::Network, fetcher.run_tasks());
         }
@@ -88,8 +91,10 @@ fn next_max_bytes(asked: usize, bytes: usize, took: Duration) -> usize {
 
 impl Fetcher {
     fn followers(&self, topics: &Topics) -> Vec<Arc<Replica>> {
+        let is_here = |replica: &&Arc<Replica>| Arc::ptr_eq(&replica.data_dir(), &self.node.data_dirs[self.dir]);
         let of_topic = |topic: &Arc<Topic>| {
-            Vec::from_iter(topic.followers.iter().filter(|it| topic.leader(it.index) == Some(self.leader)).cloned())
+            let followers = topic.followers.iter().filter(|it| topic.leader(it.index) == Some(self.leader));
+            Vec::from_iter(followers.filter(is_here).cloned())
         };
         topics.all().flat_map(of_topic).collect()
     }
@@ -156,8 +161,10 @@ impl Fetcher {
                 }
             }
             let (report, is_first) = (self.report(positions), std::mem::take(&mut is_first));
-            let (request, asked_at) =
-                (ReplicaFetch { session, is_first, max_bytes: *max_bytes, report, forgotten }, Instant::now());
+            let (request, asked_at) = (
+                ReplicaFetch { dir: self.dir, session, is_first, max_bytes: *max_bytes, report, forgotten },
+                Instant::now(),
+            );
             let (responses, mut records) =
                 self.node.ask_for_records(self.leader, &request, MAX_WAIT + RESPONSE_TIMEOUT).await?;
             *max_bytes = next_max_bytes(*max_bytes, records.len(), asked_at.elapsed());

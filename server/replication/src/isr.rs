@@ -58,8 +58,7 @@ impl IsrUpdater {
             let has_failed = self.send(requests).await.is_err();
             sleep(if has_failed { TICK } else { pause }).await;
             // Appends do not wake it.
-            let ticks = topics.metadata.is_cluster() || !self.unsettled.is_empty();
-            timeout(if ticks { TICK - pause } else { Duration::MAX }, shared.isr.woken()).await.ok();
+            timeout(TICK - pause, shared.isr.woken()).await.ok();
         }
     }
 

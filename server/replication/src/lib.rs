@@ -20,6 +20,10 @@ mod protocol;
 mod relocation;
 mod repair;
 mod replica;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+#[cfg(test)]
+mod tests;
 mod topic;
 mod watchdog;
 mod write_gate;

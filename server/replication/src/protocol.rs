@@ -1,8 +1,8 @@
 //! What a follower and its leader say to each other.
 //!
-//! There is one long poll from each follower node to each leader node, for all the partitions between them. A
-//! follower's position is its acknowledgement. A session remembers the positions, so a request names only those that
-//! have changed. A follower that loses an answer begins a new session.
+//! There is one long poll from each data directory of a follower node to each leader node, for all the partitions between
+//! them. A follower's position is its acknowledgement. A session remembers the positions, so a request names only those
+//! that have changed. A follower that loses an answer begins a new session.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -61,6 +61,8 @@ pub(crate) struct FetchPosition {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ReplicaFetch {
+    /// Tells the follower's fetchers apart.
+    pub dir: usize,
     pub session: u64,
     pub is_first: bool,
     /// The response takes no further partition's records once it has this many bytes.

@@ -142,10 +142,14 @@ impl Relocations {
                 return Ok(false);
             }
         }
-        let _checkpoint = this.partition.checkpoint.lock.lock().await;
+        let checkpoint = this.partition.checkpoint.lock.lock().await;
         let (relocations, step) = (self.clone(), this.clone());
         let home = this.target.partition_path(&this.topic, this.id.index);
-        log_copy.switch(home, move || relocations.swap_copies(&step)).await.map(|()| true)
+        log_copy.switch(home, move || relocations.swap_copies(&step)).await?;
+        drop(checkpoint);
+        // Another directory's fetcher takes it over.
+        self.replicas.publish_again(this.id.topic).await;
+        Ok(true)
     }
 
     fn swap_copies(&self, Move { id, topic, partition, target, .. }: &Move) -> Result<(), TierError> {

@@ -24,7 +24,8 @@ pub(crate) async fn run(replicas: Arc<ReplicaManager>) {
         for (dir, is_offline) in node.data_dirs.iter().zip(&mut is_offline) {
             // A single node has nobody to take over, so it waits for its disk.
             if dir.health.tick() >= DISK_TIMEOUT_TICKS && node.is_cluster() {
-                dir.health.fail(format_args!("a write or a sync has not returned for {:?}", TICK * DISK_TIMEOUT_TICKS));
+                dir.health
+                    .fail(format_args!("a call to its disk has not returned for {:?}", TICK * DISK_TIMEOUT_TICKS));
             }
             if let Some(reason) = dir.failure().filter(|_| !std::mem::replace(is_offline, true)) {
                 let topics = replicas.snapshot();

@@ -48,7 +48,7 @@ use tierlog_hot::{Log, LogConfig, LogError};
 use crate::draft::Drafts;
 use crate::journal::{Epoch, Journal};
 use crate::manifest::{Deletions, Entry, Manifest};
-use crate::{Folder, Tier, TierError, lock_or_yield, stall};
+use crate::{DiskLock, Folder, Tier, TierError, stall};
 
 const STATE_FILE: &str = "tier.state";
 /// A killed process's last write may land late, so its orphans are looked for a second time.
@@ -107,14 +107,16 @@ pub struct TieredLog {
     /// Shared with this log's predecessors, which may still read.
     hot: Arc<Mutex<Log>>,
     /// Held through an append or a roll, and taken before the other locks.
-    appending: Mutex<()>,
+    appending: DiskLock<()>,
     start: LogStart,
     /// The latest manifest that is known to be committed.
     manifest: Mutex<Arc<Manifest>>,
     /// Held while the state file is written or segments are removed; its value is what that file says.
-    files: Mutex<SavedState>,
+    files: DiskLock<SavedState>,
     /// Held by the one running sync or checkpoint.
-    flushing: Mutex<()>,
+    flushing: DiskLock<()>,
+    /// Held while a move has the directory under neither name.
+    switching: DiskLock<()>,
     /// Why the local log can no longer be trusted.
     failure: std::sync::OnceLock<TierError>,
     writer: tokio::sync::Mutex<Writer>,
@@ -227,12 +229,13 @@ impl TieredLog {
         Self {
             dir: Mutex::new(dir.into()),
             hot,
-            appending: Mutex::new(()),
+            appending: DiskLock::default(),
             start: LogStart::new(&saved.bounds()),
             manifest: Mutex::new(saved.manifest.clone()),
             lacked_end_offset: saved.lacked_end_offset.into(),
-            files: Mutex::new(saved),
-            flushing: Mutex::new(()),
+            files: DiskLock::new(saved),
+            flushing: DiskLock::default(),
+            switching: DiskLock::default(),
             failure: std::sync::OnceLock::new(),
             writer: writer.into(),
             drafts: Arc::new(Drafts::new(folder.clone(), epoch)),
@@ -263,7 +266,7 @@ impl TieredLog {
     /// Runs `append` as the only writer of the local log, unless that is closed or out of service.
     pub fn write<T>(&self, append: impl FnOnce(&mut MutexGuard<'_, Log>) -> T) -> Result<T, TierError> {
         self.check_usable()?;
-        let _appending = lock_or_yield(&self.appending);
+        let _appending = self.appending.lock();
         self.check_usable()?;
         if self.refuses_writes.load(SeqCst) {
             return Err(TierError::Closed);
@@ -332,9 +335,9 @@ impl TieredLog {
         let (sync, checkpoint) = {
             let hot = self.hot();
             let wants_checkpoint = hot.needs_sealing() || (checkpoint && hot.needs_checkpoint());
-            (hot.plan_sync()?, wants_checkpoint.then(|| hot.plan_checkpoint()))
+            (hot.plan_sync(), wants_checkpoint.then(|| hot.plan_checkpoint()))
         };
-        sync.run().map_err(|error| self.fail(error.into()))?;
+        sync.run()?.map_err(|error| self.fail(error.into()))?;
         self.hot().finish_sync(&sync);
         on_synced();
         if let Some(checkpoint) = checkpoint {
@@ -377,7 +380,8 @@ impl TieredLog {
         let lacked_end_offset = self.lacked_end_offset.load(SeqCst);
         let state =
             SavedState { retained_offset, deletions, manifest: self.manifest(), is_unsettled, lacked_end_offset };
-        format::store(&*self.tier.disk, &self.dir.lock().join(STATE_FILE), &state)?;
+        let path = self.dir.lock().join(STATE_FILE);
+        format::store(&*self.tier.disk, &path, &state)?;
         *saved = state;
         Ok(())
     }

@@ -174,6 +174,7 @@ impl TieredLog {
 
     /// Whether the file has been evicted, or has moved to another directory, so that looking again will help.
     fn was_evicted(&self, error: &LogError, offset: i64) -> bool {
+        drop(self.switching.lock());
         let hot = self.hot();
         let has_moved = matches!(error, LogError::Io { path, .. } if !path.starts_with(hot.dir()));
         error.is_not_found() && (offset < hot.start_offset() || has_moved)

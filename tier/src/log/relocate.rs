@@ -73,7 +73,7 @@ impl LogCopy {
         Ok(true)
     }
 
-    /// Completes the copy, calls `rename`, which must give it the name `home`, and carries on there. Reads and appends
+    /// Completes the copy, calls `rename`, which must give it the name `home`, and carries on there. Appends
     /// wait meanwhile, so little should be left to copy. If `rename` fails, the log stays where it is.
     pub async fn switch(
         mut self,
@@ -87,20 +87,19 @@ impl LogCopy {
             // The upload may have taken a while.
             self.advance(u64::MAX)?;
             let log = self.log.clone();
-            let _exclusive = (log.appending.lock(), log.flushing.lock(), log.files.lock());
-            let mut hot = log.hot();
+            let _exclusive = (log.appending.lock(), log.flushing.lock(), log.files.lock(), log.switching.lock());
             log.check_usable()?;
-            self.complete(&hot)?;
+            self.complete()?;
             rename()?;
-            hot.repoint(&home);
-            *log.dir.lock() = home;
+            log.renamed(&home);
             Ok(())
         })
         .await
     }
 
-    fn complete(&mut self, hot: &Log) -> Result<(), LogError> {
-        let (source, extents) = (hot.dir(), extents(hot));
+    fn complete(&mut self) -> Result<(), LogError> {
+        let source = &self.log.hot().dir().clone();
+        let extents = extents(&self.log.hot());
         self.drop_all_but(&extents)?;
         for (name, extent) in &extents {
             self.copy_batches(source, name, extent.bytes)?;

@@ -148,7 +148,7 @@ impl TieredLog {
         Ok(Arc::new(self.successor(Some(history.epoch), true)?.writing_with(history.journal)))
     }
 
-    /// The same log in `dir`, to which its directory has been renamed. Nothing else may be using it.
+    /// The same log in `dir`, to which its directory has been renamed. Nothing else may be changing it.
     pub fn renamed(&self, dir: &Path) {
         self.hot().repoint(dir);
         *self.dir.lock() = dir.into();

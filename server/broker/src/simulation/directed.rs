@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::clients::{Client, GROUPS, TRANSACTIONAL_IDS, TRIMMED};
 use super::cluster::{Cluster, DEADLINE};
+use super::disk::{Call, DATA_DIRS, Stall};
 use super::faults::Fault;
 use super::host::Weather;
 use super::model::{PLACES, UNDELETE_MS};
@@ -38,7 +39,8 @@ fn plan(world: &World, flags: &[(&'static str, &str)]) -> Plan {
     ];
     plan.flags.retain(|(name, _)| !own.contains(name));
     let common = [("log.dirs", "/a"), ("leader.imbalance.check.interval.seconds", "1")];
-    plan.flags.extend(common.iter().chain(flags).map(|&(name, value)| (name, value.into())));
+    let common = common.iter().filter(|(name, _)| flags.iter().all(|(given, _)| given != name));
+    plan.flags.extend(common.chain(flags).map(|&(name, value)| (name, value.into())));
     for topic in &mut plan.topics {
         topic.settings.retain(|(name, _)| ["cleanup.policy", "retention.ms"].contains(name));
     }
@@ -84,6 +86,10 @@ impl Cluster {
             true => Ok(()),
             false => Err("the preferred leader is not elected".into()),
         });
+    }
+
+    fn hang(&self, node: i32, dir: &'static str, calls: &'static [Call]) {
+        self.host(node).expect("a process").disk_faults.lock().stall = Some(Stall { dir, calls, until_ms: i64::MAX });
     }
 
     /// Returns the client, which now knows the leader.
@@ -184,21 +190,56 @@ fn nodes_that_stop_together_upload_all_that_they_acknowledged() {
     });
 }
 
+fn hang_the_leader(world: &Arc<World>, calls: &'static [Call]) {
+    let mut cluster = found(world, plan(world, &[]));
+    let leader = cluster.leader(EVENTS).expect("a leader");
+    cluster.hang(leader, "/a", calls);
+    // Closing a segment calls for a sync, and uploading it for a read.
+    let writer = Client::new(world, &cluster.users.mailbox);
+    (0..16).for_each(|_| {
+        let write = writer.clone().write(0, Acks::Leader);
+        cluster.users.mailbox.spawn(async move { drop(write.await) });
+    });
+    cluster.await_other_leader(leader, seconds(30));
+    let end = cluster.fill_segment();
+    cluster.await_uploads(EVENTS, end, seconds(30));
+    cluster.settle();
+}
+
 #[test]
 fn a_hanging_sync_takes_the_directory_offline() {
+    tell(&[3], |world| hang_the_leader(world, &[Call::Sync]));
+}
+
+#[test]
+fn a_hanging_write_takes_the_directory_offline() {
+    tell(&[3], |world| hang_the_leader(world, &[Call::Write]));
+}
+
+#[test]
+fn a_hanging_read_takes_the_directory_offline() {
+    tell(&[3], |world| hang_the_leader(world, &[Call::Read]));
+}
+
+#[test]
+fn a_follower_whose_disk_hangs_goes_on_copying_to_its_other_disk() {
     tell(&[3], |world| {
-        let mut cluster = found(world, plan(world, &[]));
-        let leader = cluster.leader(EVENTS).expect("a leader");
-        cluster.host(leader).expect("a process").disk_faults.lock().hanging_dir = Some("/a");
-        // Closing a segment calls for a sync.
-        let writer = Client::new(world, &cluster.users.mailbox);
-        (0..16).for_each(|_| {
-            let write = writer.clone().write(0, Acks::Leader);
-            cluster.users.mailbox.spawn(async move { drop(write.await) });
+        let mut cluster = found(world, plan(world, &[("log.dirs", "/a,/b"), ("min.insync.replicas", "3")]));
+        let nodes @ [_, follower, _] = from(cluster.controller());
+        let host = cluster.host(follower).expect("a process");
+        let [sound, stuck] = DATA_DIRS.map(|dir| {
+            let is_there = |&place: &usize| host.segments(PLACES[place].0, PLACES[place].1)[0].starts_with(dir);
+            (0..PLACES.len()).find(is_there).expect("a replica in each directory")
         });
-        cluster.await_other_leader(leader, seconds(30));
-        let end = cluster.fill_segment();
-        cluster.await_uploads(EVENTS, end, seconds(30));
+        [sound, stuck].into_iter().for_each(|place| cluster.assign(PLACES[place], nodes));
+        cluster.await_health();
+        cluster.hang(follower, DATA_DIRS[1], &[Call::Write, Call::Sync]);
+        cluster.insist(("a write fails", seconds(2)), |client| client.write(stuck, Acks::Leader));
+        // Until well after the directory has gone offline.
+        for _ in 0..15 {
+            cluster.run_for(seconds(2));
+            cluster.insist(("a write to the sound disks fails", seconds(2)), |client| client.write(sound, Acks::All));
+        }
         cluster.settle();
     });
 }

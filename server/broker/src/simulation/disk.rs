@@ -4,25 +4,48 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use tierlog_hot::batch;
 use tierlog_hot::disk::{self, Disk, DiskFile, Space};
-use tierlog_tier::testing::inline;
+use tierlog_hot::{Clock, batch};
+use tierlog_tier::testing::threads;
 
 use super::host::Host;
+use super::pick;
 
 /// A node has the first, or both.
 pub const DATA_DIRS: [&str; 2] = ["/a", "/b"];
 
+/// A call that has waited so long may cost the directory.
+const LONG_STALL_MS: i64 = 10_000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Call {
+    /// One that misses the page cache.
+    Read,
+    /// Any change to a file or a directory.
+    Write,
+    Sync,
+}
+
+/// These calls in that data directory do not return before that time.
+#[derive(Debug, Clone, Copy, Hash)]
+pub struct Stall {
+    pub dir: &'static str,
+    pub calls: &'static [Call],
+    pub until_ms: i64,
+}
+
 #[derive(Debug, Default)]
 pub struct DiskFaults {
+    /// The share of calls before or after which other threads run.
+    pub preemptions: f64,
     /// The share of appends that write a part of their bytes and fail.
     pub failing_writes: f64,
     /// How many syncs succeed before one fails.
     pub sound_syncs: Option<u32>,
-    /// The data directory in which no sync returns.
-    pub hanging_dir: Option<&'static str>,
+    pub stall: Option<Stall>,
     /// The file or directory whose sync has failed. Later syncs of it succeed, and store nothing.
     pub betrayed: Option<PathBuf>,
     pub has_failed_write: bool,
@@ -30,6 +53,10 @@ pub struct DiskFaults {
 }
 
 impl DiskFaults {
+    pub fn new() -> Self {
+        Self { preemptions: pick([0.0, 0.02, 0.1, 0.3]), ..Self::default() }
+    }
+
     /// Whether this process has met any of them.
     pub fn has_struck(&self) -> bool {
         self.betrayed.is_some() || self.has_failed_write || self.has_hung
@@ -47,6 +74,43 @@ struct SimulatedFile {
 }
 
 impl Host {
+    /// A yield point. The calling thread keeps its locks.
+    fn preempt(&self) {
+        if fastrand::f64() < self.disk_faults.lock().preemptions {
+            let most_ms = if fastrand::u8(..32) == 0 { 100 } else { 4 };
+            let has_slept = threads::sleep(Duration::from_millis(fastrand::u64(..most_ms)));
+            self.world.log.count("preemptions inside disk calls", has_slept.into());
+        }
+    }
+
+    fn wait_for_disk(&self, call: Call, path: &Path) {
+        self.preempt();
+        let (clock, log) = (&self.world.clock, &self.world.log);
+        let left_ms = || {
+            let stall = self.disk_faults.lock().stall.filter(|it| path.starts_with(it.dir) && it.calls.contains(&call));
+            stall.map(|it| it.until_ms - clock.now_ms()).filter(|&ms| ms > 0)
+        };
+        let Some(ms) = left_ms() else { return };
+        log.note((self.node, "a call hangs", call, path.as_os_str()));
+        log.count(["hanging reads", "hanging writes", "hanging syncs"][call as usize], 1);
+        self.disk_faults.lock().has_hung |= ms >= LONG_STALL_MS;
+        while let Some(ms) = left_ms()
+            && threads::sleep(Duration::from_millis(ms.min(250).unsigned_abs()))
+        {}
+    }
+
+    fn read<T>(&self, path: &Path, read: impl FnOnce() -> T) -> T {
+        self.wait_for_disk(Call::Read, path);
+        let outcome = read();
+        self.preempt();
+        outcome
+    }
+
+    fn change<T>(&self, operation: &str, path: &Path, change: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        self.wait_for_disk(Call::Write, path);
+        self.before(operation, path, 0).and_then(|()| change()).inspect(|_| self.preempt())
+    }
+
     /// A change to the disk is about to happen, unless the process dies first.
     fn before(&self, operation: &str, path: &Path, detail: u64) -> io::Result<()> {
         if !self.survives_step() {
@@ -57,21 +121,18 @@ impl Host {
     }
 
     fn sync(&self, path: &Path, sync: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        self.wait_for_disk(Call::Sync, path);
         self.before("sync", path, 0)?;
         let mut faults = self.disk_faults.lock();
-        if faults.hanging_dir.is_some_and(|dir| path.starts_with(dir)) {
-            self.world.log.note("the sync hangs");
-            self.world.log.count("hanging syncs", 1);
-            faults.has_hung = true;
-            inline::hang();
-        }
         if faults.sound_syncs == Some(0) {
             self.world.log.note("the sync fails");
             (faults.sound_syncs, faults.betrayed) = (None, Some(path.into()));
             return Err(io::Error::other("input/output error"));
         }
         faults.sound_syncs = faults.sound_syncs.map(|left| left - 1);
-        if faults.betrayed.as_deref() == Some(path) { Ok(()) } else { sync() }
+        let outcome = if faults.betrayed.as_deref() == Some(path) { Ok(()) } else { sync() };
+        drop(faults);
+        outcome.inspect(|()| self.preempt())
     }
 
     /// The segment files of this node's replica, in order.
@@ -123,37 +184,34 @@ impl SimulatedDisk {
 
 impl Disk for SimulatedDisk {
     fn open(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
-        Ok(self.wrap(path, self.0.disk.open(path)?))
+        Ok(self.wrap(path, self.0.read(path, || self.0.disk.open(path))?))
     }
 
     fn open_or_create(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
-        self.0.before("create", path, 0)?;
-        Ok(self.wrap(path, self.0.disk.open_or_create(path)?))
+        Ok(self.wrap(path, self.0.change("create", path, || self.0.disk.open_or_create(path))?))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        self.0.before("rename to", to, 0)?;
-        self.0.disk.rename(from, to)
+        self.0.change("rename to", to, || self.0.disk.rename(from, to))
     }
 
     fn remove_file(&self, path: &Path) -> io::Result<()> {
-        self.0.before("remove", path, 0)?;
-        self.check_eviction(path);
-        self.0.disk.remove_file(path)
+        self.0.change("remove", path, || {
+            self.check_eviction(path);
+            self.0.disk.remove_file(path)
+        })
     }
 
     fn create_dir_all(&self, path: &Path) -> io::Result<()> {
-        self.0.before("create", path, 0)?;
-        self.0.disk.create_dir_all(path)
+        self.0.change("create", path, || self.0.disk.create_dir_all(path))
     }
 
     fn remove_dir_all(&self, path: &Path) -> io::Result<()> {
-        self.0.before("remove", path, 0)?;
-        self.0.disk.remove_dir_all(path)
+        self.0.change("remove", path, || self.0.disk.remove_dir_all(path))
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
-        self.0.disk.list(dir)
+        self.0.read(dir, || self.0.disk.list(dir))
     }
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
@@ -172,7 +230,7 @@ impl DiskFile for SimulatedFile {
     }
 
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
-        self.file.read_at(buffer, position)
+        self.host.read(&self.path, || self.file.read_at(buffer, position))
     }
 
     fn read_cached_at(&self, buffer: &mut [u8], position: u64) -> bool {
@@ -183,6 +241,7 @@ impl DiskFile for SimulatedFile {
 
     fn append(&self, head: &[u8], body: &[u8]) -> io::Result<()> {
         let (host, bytes) = (&self.host, [head, body].concat());
+        host.wait_for_disk(Call::Write, &self.path);
         let was_alive = !host.is_dead();
         let mut outcome = host.before("append", &self.path, bytes.len() as u64);
         if outcome.is_ok() && fastrand::f64() < host.disk_faults.lock().failing_writes {
@@ -199,21 +258,15 @@ impl DiskFile for SimulatedFile {
             (Err(_), _) if was_alive => self.file.append(&bytes[..fastrand::usize(..bytes.len().max(1))], &[])?,
             _ => {}
         }
-        outcome.and_then(|()| self.file.append(&bytes, &[]))
+        outcome.and_then(|()| self.file.append(&bytes, &[])).inspect(|()| host.preempt())
     }
 
     fn truncate(&self, size: u64) -> io::Result<()> {
-        self.host.before("truncate", &self.path, size)?;
-        self.file.truncate(size)
+        self.host.change("truncate", &self.path, || self.file.truncate(size))
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.host.sync(&self.path, || self.file.sync())?;
-        // Other files may be synced under a lock that a request needs, and one thread cannot wait for itself.
-        if segment_of(&self.path).is_some() {
-            self.host.yield_to_requests();
-        }
-        Ok(())
+        self.host.sync(&self.path, || self.file.sync())
     }
 
     fn try_lock(&self) -> io::Result<bool> {

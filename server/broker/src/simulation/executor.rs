@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tierlog_hot::Clock;
+use tierlog_tier::testing::threads;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -59,7 +60,7 @@ pub struct Mailbox {
 
 impl Mailbox {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.handle.spawn(task);
+        self.handle.spawn(threads::preemptible(task));
         self.wake();
     }
 
@@ -118,5 +119,11 @@ impl Executor {
             }
         });
         *clock.running.lock() = None;
+    }
+}
+
+impl Drop for Executor {
+    fn drop(&mut self) {
+        threads::kill(self.runtime.handle());
     }
 }

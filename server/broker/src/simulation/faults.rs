@@ -8,7 +8,7 @@ use tierlog_hot::disk::Disk;
 
 use super::clients::Session;
 use super::cluster::Cluster;
-use super::disk::DATA_DIRS;
+use super::disk::{Call, DATA_DIRS, Stall};
 use super::host::{Host, Weather};
 use super::network::{CLIENTS, Leg};
 use super::{one_in, pick};
@@ -24,6 +24,7 @@ pub enum Fault {
     ClockStep,
     FailingWrites,
     FailingSync,
+    SlowDisk,
     HangingDisk,
     Crash,
     Stop,
@@ -47,7 +48,8 @@ const MIX: &[(Fault, [usize; 2])] = &[
     (Fault::ClockStep, [8, 4]),
     (Fault::FailingWrites, [6, 4]),
     (Fault::FailingSync, [4, 3]),
-    (Fault::HangingDisk, [1, 3]),
+    (Fault::SlowDisk, [5, 6]),
+    (Fault::HangingDisk, [1, 4]),
     (Fault::Crash, [20, 20]),
     (Fault::Stop, [4, 6]),
     (Fault::Pause, [1, 10]),
@@ -108,7 +110,8 @@ impl Cluster {
             (Fault::Wipe, _) => self.wipe(node),
             (Fault::ClockStep, Some(host)) => world.log.count("clock steps", (step_clock(&host) != 0).into()),
             (Fault::FailingWrites | Fault::FailingSync, Some(host)) => trouble_disk(&host, fault),
-            (Fault::HangingDisk, Some(host)) => host.disk_faults.lock().hanging_dir = Some(pick(DATA_DIRS)),
+            (Fault::SlowDisk, Some(host)) => stall_disk(&host, self.after(duration)),
+            (Fault::HangingDisk, Some(host)) => stall_disk(&host, i64::MAX),
             (Fault::Crash, Some(host)) if !one_in(3) => *host.steps_left.lock() = Some(fastrand::u32(..60)),
             (Fault::Crash, _) => self.crash(node, !one_in(3)),
             (Fault::Stop, Some(host)) if host.is_serving() => {
@@ -155,7 +158,7 @@ impl Cluster {
 
 pub fn calm(host: &Host, weather: Weather) {
     let mut faults = host.disk_faults.lock();
-    (faults.failing_writes, faults.sound_syncs, faults.hanging_dir) = (0.0, None, None);
+    (faults.failing_writes, faults.sound_syncs, faults.stall) = (0.0, None, None);
     (*host.weather.lock(), *host.steps_left.lock()) = (weather, None);
 }
 
@@ -193,6 +196,17 @@ fn step_clock(host: &Host) -> i64 {
     host.world.log.note((host.node, "the clock is ahead by", error_ms));
     host.clock_error_ms.store(error_ms, SeqCst);
     error_ms
+}
+
+fn stall_disk(host: &Host, until_ms: i64) {
+    use Call::*;
+    let stall = Stall {
+        dir: pick(DATA_DIRS),
+        calls: pick([&[Sync][..], &[Write, Sync], &[Read], &[Read, Write, Sync]]),
+        until_ms,
+    };
+    host.world.log.note(stall);
+    host.disk_faults.lock().stall = Some(stall);
 }
 
 fn trouble_disk(host: &Host, fault: Fault) {

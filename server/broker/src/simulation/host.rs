@@ -2,13 +2,11 @@
 
 use std::fmt;
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use parking_lot::{Mutex, MutexGuard};
 use tierlog_hot::Clock;
 use tierlog_hot::testing::MemoryDisk;
@@ -24,9 +22,6 @@ use super::executor::{Executor, Mailbox};
 use super::model::Model;
 use super::server::{PeerListener, Server};
 use super::world::World;
-
-/// How long a request is held back for a sync to arrive in.
-const SYNC_WAIT: Duration = Duration::from_millis(60);
 
 /// How the bucket treats a process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -103,7 +98,7 @@ pub struct Host {
     pub reset: Arc<Notify>,
     store_clock: OnceLock<StoreClock>,
     server: Mutex<Option<Server>>,
-    held_requests: Mutex<Vec<BoxFuture<'static, ()>>>,
+    running_clients: AtomicU32,
     is_dead: AtomicBool,
     death: Notify,
 }
@@ -148,41 +143,26 @@ impl Host {
     }
 
     /// Runs a request until it ends or its connection does.
-    async fn serve(self: Arc<Self>, request: impl Future<Output = ()>, is_from_client: bool) {
+    pub async fn serve(self: Arc<Self>, request: impl Future<Output = ()>, is_from_client: bool) {
         let mut request = pin!(request);
         let is_connected = || if is_from_client { self.has_clients() } else { !self.is_dead() };
-        std::future::poll_fn(|context| if is_connected() { request.as_mut().poll(context) } else { Poll::Ready(()) })
-            .await;
+        let poll = |context: &mut Context<'_>| {
+            self.running_clients.fetch_add(is_from_client.into(), SeqCst);
+            let poll = if is_connected() { request.as_mut().poll(context) } else { Poll::Ready(()) };
+            self.running_clients.fetch_sub(is_from_client.into(), SeqCst);
+            poll
+        };
+        std::future::poll_fn(poll).await;
+    }
+
+    /// Whether a client's request is inside a disk call. It tells the model of its answer even if it is deserted now.
+    pub fn has_stalled_client(&self) -> bool {
+        self.running_clients.load(SeqCst) > 0
     }
 
     /// Runs a check that acts as a client, without the network between them.
     pub fn spawn_client(self: &Arc<Self>, client: impl Future<Output = ()> + Send + 'static) {
         self.mailbox.spawn(self.clone().serve(client, true));
-    }
-
-    /// Serves a request that has arrived, or holds it back for [`yield_to_requests`](Self::yield_to_requests).
-    pub async fn admit(self: Arc<Self>, request: impl Future<Output = ()> + Send + 'static, is_from_client: bool) {
-        let request = self.clone().serve(request, is_from_client).boxed();
-        if fastrand::u8(..if is_from_client { 4 } else { 16 }) > 0 {
-            return request.await;
-        }
-        self.held_requests.lock().push(request);
-        tokio::time::sleep(SYNC_WAIT).await;
-        self.take_held_requests().into_iter().for_each(|request| drop(tokio::spawn(request)));
-    }
-
-    /// A yield point inside blocking work: the requests that were held back get as far as they can before it goes on.
-    pub fn yield_to_requests(&self) {
-        for mut request in self.take_held_requests() {
-            self.world.log.count("requests during a sync", 1);
-            if (&mut request).now_or_never().is_none() {
-                tokio::spawn(request);
-            }
-        }
-    }
-
-    fn take_held_requests(&self) -> Vec<BoxFuture<'static, ()>> {
-        std::mem::take(&mut *self.held_requests.lock())
     }
 
     fn connect(self: &Arc<Self>) -> FaultyStore {
@@ -254,7 +234,7 @@ impl Process {
             phase: Mutex::new(Phase::Starting),
             disk,
             capacity,
-            disk_faults: Mutex::default(),
+            disk_faults: DiskFaults::new().into(),
             weather: Mutex::new(Weather::Calm),
             has_met_bad_weather: AtomicBool::new(false),
             steps_left: Mutex::default(),
@@ -264,7 +244,7 @@ impl Process {
             reset: Arc::default(),
             store_clock: OnceLock::new(),
             server: Mutex::default(),
-            held_requests: Mutex::default(),
+            running_clients: AtomicU32::new(0),
             is_dead: AtomicBool::new(false),
             death: Notify::new(),
         });
@@ -316,8 +296,8 @@ impl Drop for Process {
     fn drop(&mut self) {
         self.host.is_dead.store(true, SeqCst);
         self.host.reset.notify_waiters();
-        // All of these hold the host, and late requests may hold the connection.
-        drop((self.host.server.lock().take(), self.host.take_held_requests()));
+        // It holds the host, and late requests may hold the connection.
+        drop(self.host.server.lock().take());
         self.store.heal();
         self.store.die_after(0);
     }

@@ -33,7 +33,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use world::{Report, World};
 
-/// In real time. A task that spins stops the simulated clock.
+/// In real time. A task that spins stops the simulated clock, and so does a plain lock that is held across a disk call.
 const SEED_TIMEOUT: Duration = Duration::from_secs(300);
 /// A run ends when so many seeds have failed.
 const MAX_FAILURES: usize = 10;
@@ -64,8 +64,8 @@ const EVENTS: &[&str] = &[
     "manifest commits",
     "offset commits",
     "power cuts",
+    "preemptions inside disk calls",
     "registered schemas",
-    "requests during a sync",
     "retries answered as duplicates",
     "transactions aborted",
     "transactions committed",
@@ -109,7 +109,9 @@ const CLUSTER: Suite = Suite {
         "dropped tombstones",
         "exported rows",
         "failed disk writes",
+        "hanging reads",
         "hanging syncs",
+        "hanging writes",
         "reassignments",
         "restores",
         "undeleted topics",
@@ -141,7 +143,7 @@ fn run(seed: u64, sizes: &'static [i32], is_verbose: bool, story: fn(&Arc<World>
         }));
     });
     let thread = std::thread::Builder::new().name(format!("seed {seed}")).stack_size(16 << 20).spawn(move || {
-        tierlog_tier::testing::inline::turn_on();
+        tierlog_tier::testing::threads::turn_on();
         let _logs = is_verbose.then(|| {
             let logger = tracing_subscriber::fmt().without_time().with_ansi(false).with_test_writer().finish();
             let targets = Targets::new().with_default(Level::INFO).with_target("openraft", Level::ERROR);

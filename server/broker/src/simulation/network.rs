@@ -96,7 +96,7 @@ impl Network {
         };
         host.mailbox.clone().spawn(async move {
             if host.world.network.carry(request, sent_ms).await {
-                host.admit(serving, caller == CLIENTS).await;
+                host.serve(serving, caller == CLIENTS).await;
             }
         });
         let replied = tokio::select! {

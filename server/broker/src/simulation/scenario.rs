@@ -81,7 +81,9 @@ impl Cluster {
     /// The disks are lost in the middle of the work. A single node may live on, and believe that it is the owner.
     fn restore(&mut self) {
         let owner = self.sessions().pop().filter(|_| !self.world.is_replicated() && one_in(2));
-        if let Some(owner) = owner.filter(|owner| !owner.host.disk_faults.lock().has_struck()) {
+        if let Some(owner) =
+            owner.filter(|owner| !owner.host.disk_faults.lock().has_struck() && !owner.host.has_stalled_client())
+        {
             self.world.log.count("take-overs", 1);
             owner.host.is_deserted.store(true, SeqCst);
             calm(&owner.host, Weather::Calm);

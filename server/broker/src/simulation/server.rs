@@ -14,12 +14,12 @@ use tierlog_coordinator::ShardedService;
 use tierlog_coordinator::group::{Commit, Committed, Committer};
 use tierlog_coordinator::transaction::{Partitions, Producer};
 use tierlog_hot::batch::TimestampMatch;
+use tierlog_node::testing::bytes_of;
 use tierlog_node::{Environment, Lane, Network, NodeContext, Runtimes};
 use tierlog_registry::Submission;
 use tierlog_replication::{FetchLimits, FetchPart, Replica as Partition};
 use tierlog_schema::definition::{Definition, Kind};
 use tierlog_settings::Settings;
-use tierlog_tier::Records;
 use tierlog_tier::bucket::Bucket;
 use tierlog_wire::ResponseError;
 use tokio::runtime::Handle;
@@ -344,14 +344,6 @@ impl Server {
         } else {
             Ok(false)
         }
-    }
-}
-
-fn bytes_of(records: &Records) -> Option<Vec<u8>> {
-    match records {
-        Records::None => Some(Vec::new()),
-        Records::Hot(region) => region.read().ok(),
-        Records::Cold(pieces) => Some(pieces.concat()),
     }
 }
 

@@ -10,6 +10,7 @@ use openraft::{EntryPayload, LogId, Membership, StoredMembership, Vote};
 use parking_lot::Mutex;
 use tierlog_hot::LogError;
 use tierlog_hot::disk::Disk;
+use tierlog_tier::DiskLock;
 use tokio::sync::Notify;
 use uuid::Uuid;
 
@@ -22,7 +23,7 @@ pub struct Store(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
     /// Held through a write, and taken before `memory`.
-    file: Mutex<LogFile>,
+    file: DiskLock<LogFile>,
     pub memory: Mutex<Memory>,
     /// The state, for readers who must not wait while a command is applied.
     shown: Mutex<Arc<Metadata>>,
@@ -112,7 +113,13 @@ impl Store {
 
     pub(super) fn assemble(file: LogFile, memory: Memory) -> Self {
         let (shown, news) = (memory.image.state.clone().into(), Notify::new());
-        Self(Arc::new(Shared { file: file.into(), memory: memory.into(), shown, news, failure: Mutex::default() }))
+        Self(Arc::new(Shared {
+            file: DiskLock::new(file),
+            memory: memory.into(),
+            shown,
+            news,
+            failure: Mutex::default(),
+        }))
     }
 
     /// Resets it to the only member of a log that begins with `state`. No quorum may be running on the store.

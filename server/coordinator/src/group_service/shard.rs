@@ -8,12 +8,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::MutexGuard;
 use tierlog_hot::batch::Marker;
 use tierlog_node::{ApiError, NodeContext, amortized_pause};
 use tierlog_replication::{Produced, ReplicaManager, State};
 use tierlog_settings::BrokerConfig;
-use tierlog_tier::{blocking, lock_or_yield};
+use tierlog_tier::{DiskLock, blocking};
 use tierlog_wire::ResponseError;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::sleep;
@@ -29,7 +29,7 @@ const RECORD_OVERHEAD_BYTES: usize = 16;
 pub struct GroupShard {
     replicas: Arc<ReplicaManager>,
     pub(super) log: Arc<ShardLog>,
-    live: Mutex<Live>,
+    live: DiskLock<Live>,
     /// Told when the next deadline comes closer.
     wake_up: Notify,
 }
@@ -72,7 +72,7 @@ impl GroupShard {
         let mut step = begin_step(&replicas.node);
         let coordinator = loader.finish(config(replicas.node.config()), &mut step);
         let live = Live { coordinator, latest: None, catalog_version: None, parked: BTreeMap::new(), next_ticket: 0 };
-        let shard = Self { replicas, log, live: live.into(), wake_up: Notify::new() };
+        let shard = Self { replicas, log, live: DiskLock::new(live), wake_up: Notify::new() };
         shard.carry_out(&mut shard.live.lock(), step, None)?;
         // At once, so that no request sees offsets that expired, or lost their topic, while the server was down.
         shard.step(None, |live, step| live.coordinator.tick(step))?;
@@ -101,11 +101,11 @@ impl GroupShard {
     }
 
     pub(super) fn read<T>(&self, read: impl FnOnce(&Coordinator) -> T) -> T {
-        read(&lock_or_yield(&self.live).coordinator)
+        read(&self.live.lock().coordinator)
     }
 
     fn lock(&self) -> Result<MutexGuard<'_, Live>, ApiError> {
-        let live = Some(lock_or_yield(&self.live)).filter(|_| !self.log.is_closed());
+        let live = Some(self.live.lock()).filter(|_| !self.log.is_closed());
         live.ok_or_else(reloading)
     }
 

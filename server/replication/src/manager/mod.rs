@@ -171,6 +171,11 @@ impl ReplicaManager {
         .await
     }
 
+    pub(crate) async fn publish_again(&self, topic: Uuid) {
+        self.held.lock().await.stale.insert(topic);
+        self.has_replaced.notify_one();
+    }
+
     fn publish(&self, topics: Topics, changed: Vec<Uuid>) {
         self.topics.set(topics.into());
         if !changed.is_empty() {

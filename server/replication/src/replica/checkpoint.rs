@@ -66,17 +66,13 @@ impl Replica {
     /// compacted them, the manifest withdraws their local copies. A checkpoint that cannot be made from the disk is no
     /// reason to wait.
     pub fn awaits_checkpoint(&self) -> bool {
-        let checkpoint = &self.checkpoint;
-        self.shared.node.is_cluster()
-            && self.checkpointed_offset() < self.inherited_offset()
-            && checkpoint.job.last_error().is_none()
+        self.checkpointed_offset() < self.inherited_offset() && self.checkpoint.job.last_error().is_none()
     }
 
     /// Where the sealed segments end, since compaction withdraws whole ones, or what a leader has inherited, since other
     /// nodes' segments end elsewhere; but not beyond what is committed.
     fn checkpoint_offset(&self) -> i64 {
-        let inherited =
-            if self.shared.node.is_cluster() { self.inherited_offset().min(self.position().synced) } else { 0 };
+        let inherited = self.inherited_offset().min(self.position().synced);
         self.high_watermark().min(inherited.max(self.log.hot().sealed_offset()))
     }
 

@@ -7,9 +7,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use tierlog_node::ApiError;
-use tierlog_tier::lock_or_yield;
+use tierlog_tier::DiskLock;
 use tierlog_wire::ResponseError;
 use tokio::sync::OwnedRwLockReadGuard;
 
@@ -20,7 +19,7 @@ pub type Stamp = (i32, i64);
 
 /// By producer id, since its last marker.
 #[derive(Default)]
-pub(super) struct Verifications(Mutex<BTreeMap<i64, Verification>>);
+pub(super) struct Verifications(DiskLock<BTreeMap<i64, Verification>>);
 
 #[derive(Default)]
 struct Verification {
@@ -42,7 +41,7 @@ pub struct VerificationGuard {
 impl VerificationGuard {
     /// Call it before asking the coordinator.
     pub fn begin(partition: &Arc<Replica>, producer_id: i64) -> Self {
-        let token = lock_or_yield(&partition.verifications.0).entry(producer_id).or_default().token.clone();
+        let token = partition.verifications.0.lock().entry(producer_id).or_default().token.clone();
         Self { partition: partition.clone(), producer_id, token, stamp: None, gate: None }
     }
 
@@ -52,7 +51,7 @@ impl VerificationGuard {
 
     /// Runs `append`, which writes to the replica, unless a marker has come in between.
     pub fn write<T>(&self, append: impl FnOnce() -> T) -> Result<T, ApiError> {
-        let mut verifications = lock_or_yield(&self.partition.verifications.0);
+        let mut verifications = self.partition.verifications.0.lock();
         let verification = verifications.get_mut(&self.producer_id).filter(|it| Arc::ptr_eq(&it.token, &self.token));
         let ended =
             || ApiError::new(ResponseError::ConcurrentTransactions, "a transaction of this producer has just ended");
@@ -64,7 +63,7 @@ impl VerificationGuard {
 
 impl Drop for VerificationGuard {
     fn drop(&mut self) {
-        let mut verifications = lock_or_yield(&self.partition.verifications.0);
+        let mut verifications = self.partition.verifications.0.lock();
         let is_unused = |it: &Verification| Arc::ptr_eq(&it.token, &self.token) && it.stamp.is_none();
         if verifications.get(&self.producer_id).is_some_and(is_unused) && Arc::strong_count(&self.token) == 2 {
             verifications.remove(&self.producer_id);
@@ -75,10 +74,7 @@ impl Drop for VerificationGuard {
 impl Replica {
     /// A marker with this stamp is stale once the producer has written under a later one.
     pub fn latest_stamp(&self, producer_id: i64) -> Stamp {
-        lock_or_yield(&self.verifications.0)
-            .get(&producer_id)
-            .and_then(|verification| verification.stamp)
-            .unwrap_or((-1, -1))
+        self.verifications.0.lock().get(&producer_id).and_then(|verification| verification.stamp).unwrap_or((-1, -1))
     }
 
     /// Runs `append`, which writes a marker, unless that is stale. An operator's has no stamp.
@@ -88,7 +84,7 @@ impl Replica {
         stamp: Option<Stamp>,
         append: impl FnOnce() -> Result<T, ApiError>,
     ) -> Result<Option<T>, ApiError> {
-        let mut verifications = lock_or_yield(&self.verifications.0);
+        let mut verifications = self.verifications.0.lock();
         if stamp.is_some() && verifications.get(&producer_id).is_some_and(|verification| verification.stamp > stamp) {
             return Ok(None);
         }

@@ -7,7 +7,7 @@ use tierlog_hot::disk::Disk;
 use tierlog_hot::testing::MemoryDisk;
 
 use crate::journal::Epoch;
-use crate::testing::{Operation, Rig, inline};
+use crate::testing::{Operation, Rig, threads};
 use crate::{Mismatch, Tier, TierConfig, TierError, TieredLog};
 
 impl Rig {
@@ -126,7 +126,7 @@ async fn a_disk_is_older_only_if_it_never_had_what_was_uploaded() {
 
 #[tokio::test(start_paused = true)]
 async fn a_base_for_a_new_replica_outlasts_the_eviction_of_what_it_was_reading() {
-    inline::turn_on();
+    threads::turn_on();
     let mut rig = Rig::with(0, TierConfig { is_replicated: true, ..Rig::TINY }, 2000);
     rig.fill(3);
     rig.upload().await.unwrap();
