@@ -17,11 +17,14 @@ mod segment;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 pub mod varint;
+pub mod wal;
 
 pub use aborts::Aborted;
 pub use clock::{Clock, SystemClock, has_elapsed};
 pub use epochs::Epochs;
 pub use error::{AtPath, LogError};
-pub use log::{Append, AppendError, Appended, Checkpoint, Copied, Log, LogConfig, LogState, Past, SyncJob, Truncation};
+pub use log::{
+    Append, AppendError, Appended, Checkpoint, Copied, Log, LogConfig, LogState, Past, SyncJob, Truncation, Unsynced,
+};
 pub use producers::{ProducerInfo, Producers, SequenceError};
 pub use segment::{Extent, Region, Scanner, Segment, Wait};

@@ -12,6 +12,7 @@ sections:
   partitions, connections, segments, replays
                growth: the usual number of each, and ten times that
   cluster      three nodes beside three Kafka brokers; moving a replica; failover
+  synced       small writes over few and many partitions, on both brokers' defaults
   regression   produce, fetch, latency and time to ready, beside the first release
   history      stored bytes, uploads, cold replay and searches, beside the first release
   cost         bucket requests and their price
@@ -43,6 +44,7 @@ from . import (
     small,
     startup,
     stock_tools,
+    synced,
     throughput,
     typed_export,
 )
@@ -60,6 +62,7 @@ TABLES: dict[str, dict[str, Callable[[Plan, Results], None]]] = {
         "typed-export": typed_export.run,
         "startup": startup.run,
     },
+    "synced": {"synced": synced.run},
     "regression": {"regression": regression.run},
     "history": {"history": history.run},
     "growth": {each.noun: partial(growth.run, each) for each in growth.DIMENSIONS},

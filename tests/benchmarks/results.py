@@ -44,9 +44,11 @@ class Results:
     def median(self, row: str, column: str = TIERLOG) -> float:
         return statistics.median(self.rows[row][column])
 
-    def at_least(self, row: str, ratio: float, baseline: str = KAFKA, of: str = "") -> None:
+    def at_least(
+        self, row: str, ratio: float, baseline: str = KAFKA, of: str = "", column: str = TIERLOG
+    ) -> None:
         """tierlog's median must reach `ratio` times the baseline column's, or the row `of`'s."""
-        measured = self._ratio(row, baseline, of)
+        measured = self._ratio(row, baseline, of, column)
         self._note(row, f"≥ {ratio:g}× {_name(baseline, of)}", measured, measured >= ratio)
 
     def at_most(

@@ -222,6 +222,13 @@ def test_an_unchanged_topic_costs_no_request(proxied, proxy):
     topic = server.raw.create_topic(COMPACT)
     server.raw.append(topic, updates(600, keys=50))
     compact(server, topic)
+    counts = [-1]
+
+    def has_settled():
+        counts.append(len(proxy.requests(key="topics/")))
+        return counts[-1] == counts[-2]
+
+    wait_until(has_settled, "the background work to end", interval=0.3)
     proxy.forget_requests()
     assert compact(server, topic)["records_removed"] == 0
     holds_for(0.5, lambda: not proxy.requests(key="topics/"), "the bucket to be left alone")

@@ -134,7 +134,8 @@ def test_a_sample_is_verified_and_dumped(thawed, name):
     dumped = {(item["kind"], item["version"]) for item in items if item["type"] == "document"}
     assert dumped == {kind for data in files.values() for kind in frozen.document_kinds(data)}
     suffixes = {item["file"].rpartition(".")[2] for item in items if item["type"] != "document"}
-    assert suffixes == {"log", "index", "timeindex", "txnindex", "metadata"}
+    assert suffixes - {"0", "1"} == {"log", "index", "timeindex", "txnindex", "metadata"}
+    assert bool(suffixes & {"0", "1"}) == (("wal", 1) in dumped)
 
 
 @pytest.mark.parametrize("sample", frozen.cluster_names())

@@ -29,10 +29,10 @@ def server(new_server):
     return server
 
 
-def restart_traced(server, *options):
+def restart_traced(server, *options, file=SEGMENT):
     server.stop()
     server.wrapper = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", str(server.directory / "trace")]
-    server.wrapper += ["-P", str(server.data_dirs[0] / SEGMENT), *options]
+    server.wrapper += ["-P", str(server.data_dirs[0] / file), *options]
     server.start()
 
 
@@ -70,7 +70,8 @@ def state(raw):
 def test_only_heartbeats_are_answered_before_a_commit_is_synced(server):
     member = settle_alone(server.raw)
     server.settings["offsets.retention.check.interval.ms"] = 600_000
-    restart_traced(server, "-e", "trace=fdatasync", "-e", "inject=fdatasync:delay_enter=2s")
+    delay = ["-e", "trace=fdatasync", "-e", "inject=fdatasync:delay_enter=2s"]
+    restart_traced(server, *delay, file="tierlog.wal.0")
     segment = server.data_dirs[0] / SEGMENT
     size = segment.stat().st_size
     with RawClient(server.address) as writer, RawClient(server.address) as reader:

@@ -94,11 +94,26 @@ def test_records_are_found_after_the_restored_service_has_deleted_their_offsets(
     assert new.raw.read(f"{topic}.salvaged") == LATER
 
 
+def test_records_that_only_the_write_ahead_log_has_kept_are_copied(server, new_server):
+    topic = with_history(server)
+    server.raw.append(topic, OTHER[:1])
+    segment = server.segment_files(topic)[-1]
+    synced = segment.read_bytes()
+    server.raw.append(topic, OTHER[1:])
+    server.kill()
+    segment.write_bytes(synced)
+    new = new_server(args=["--restore"]).start()
+    assert salvage(server, new)["copied_records"] == len(OTHER)
+    assert new.raw.read(f"{topic}.salvaged") == OTHER
+
+
 def test_damage_is_named_after_what_precedes_it_is_copied(server, new_server, tmp_path):
     topic = with_history(server)
     server.raw.append(topic, LATER)
     server.raw.append(topic, OTHER, per_batch=len(OTHER))
     server.kill()
+    for wal in server.wal_files():  # It would mend the damage.
+        wal.unlink()
     new = new_server(args=["--restore"]).start()
     segment = server.segment_files(topic)[-1]
     data = segment.read_bytes()

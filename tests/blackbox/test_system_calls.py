@@ -16,17 +16,22 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="strace is Linux
 EVENTS = list(events(200))
 TOPIC = "traced"
 SEGMENT = f"{TOPIC}-0/{0:020}.log"
+WAL = "tierlog.wal.0"
 WRITES = "write,writev,pwrite64,pwritev,pwritev2,sendto,sendmsg"
 
+# Without a write-ahead log, small writes take the way of bulk ones.
+either_file = pytest.mark.parametrize("synced", [WAL, SEGMENT], ids=["wal", "segment"])
 
-def start_traced(new_server, calls, inject=None, **options):
-    """Returns the server and its trace file. `inject` applies to the first segment alone."""
-    server = new_server({"shutdown.flush.timeout.ms": 0}, **options)
+
+def start_traced(new_server, calls, inject=None, synced=WAL, **options):
+    """Returns the server and its trace file. `inject` applies to the `synced` file alone."""
+    settings = {"disk.wal.bytes": 0} if synced == SEGMENT else {}
+    server = new_server({"shutdown.flush.timeout.ms": 0} | settings, **options)
     trace = server.directory / "trace"
     server.wrapper = ["strace", "-f", "--seccomp-bpf", "-qq", "-y", "-s", "64", "-o", str(trace)]
     server.wrapper += ["-e", f"trace={calls}"]
     if inject:
-        server.wrapper += ["-P", str(server.data_dirs[0] / SEGMENT), "-e", f"inject={inject}"]
+        server.wrapper += ["-P", str(server.data_dirs[0] / synced), "-e", f"inject={inject}"]
     return server.start(), trace
 
 
@@ -53,16 +58,18 @@ def test_hot_fetches_go_out_by_sendfile(new_server, library):
 
 
 @pytest.mark.parametrize(
-    ("configs", "acks", "expected"),
+    ("configs", "acks", "synced", "expected"),
     [
-        ({}, -1, "write sync reply"),
-        ({"flush.policy": "always"}, 1, "write sync reply"),
-        ({"flush.policy": "never"}, -1, "write reply"),
+        ({}, -1, WAL, "write copy sync reply"),
+        ({}, -1, SEGMENT, "write sync reply"),
+        ({"flush.policy": "always"}, 1, WAL, "write copy sync reply"),
+        ({"flush.policy": "never"}, -1, WAL, "write reply"),
     ],
 )
-def test_the_order_of_sync_and_reply(new_server, configs, acks, expected):
-    server, trace = start_traced(new_server, f"fdatasync,{WRITES}")
+def test_the_order_of_sync_and_reply(new_server, configs, acks, synced, expected):
+    server, trace = start_traced(new_server, f"fdatasync,{WRITES}", synced=synced)
     server.raw.create_topic(configs, name=TOPIC)
+    server.raw.append(server.raw.create_topic(name="first"), EVENTS)  # It creates the log's file.
     for event in EVENTS[:20]:
         checked(server.raw.produce(TOPIC, batch([event]), acks=acks))
     server.stop()
@@ -70,13 +77,18 @@ def test_the_order_of_sync_and_reply(new_server, configs, acks, expected):
     for call in finished_calls(trace):
         if SEGMENT in call:
             steps.append("sync" if call.startswith("fdatasync") else "write")
+        elif steps and WAL in call and call.startswith("fdatasync"):
+            steps.append("sync")
+        elif WAL in call and f"{TOPIC}-0" in call:
+            steps.append("copy")
         elif steps and "<socket:" in call and TOPIC in call:
             steps.append("reply")
     assert " ".join(steps).startswith(" ".join([expected] * 20))
 
 
-def test_writers_share_syncs(new_server):
-    server, trace = start_traced(new_server, "fdatasync", "fdatasync:delay_exit=100ms")
+@either_file
+def test_writers_share_syncs(new_server, synced):
+    server, trace = start_traced(new_server, "fdatasync", "fdatasync:delay_exit=100ms", synced)
     server.raw.create_topic(name=TOPIC)
     writers = [RawClient(server.address) for _ in range(10)]
     for number, event in enumerate(EVENTS[:40]):
@@ -87,8 +99,12 @@ def test_writers_share_syncs(new_server):
     assert 1 <= sum(call.startswith("fdatasync") for call in finished_calls(trace)) <= 10
 
 
-def test_a_slow_sync_hides_its_records_and_stalls_no_other_partition(new_server):
-    server, _ = start_traced(new_server, "fdatasync", "fdatasync:delay_enter=3s:when=1")
+@pytest.mark.parametrize(("synced", "dirs"), [(WAL, 2), (SEGMENT, 1)], ids=["wal", "segment"])
+def test_a_slow_sync_hides_its_records_and_stalls_none_that_it_does_not_cover(
+    new_server, synced, dirs
+):
+    delay = "fdatasync:delay_enter=3s:when=1"
+    server, _ = start_traced(new_server, "fdatasync", delay, synced, data_dirs=dirs)
     server.raw.create_topic(name=TOPIC, partitions=2)
     with RawClient(server.address) as writer:
         checked(writer.produce(TOPIC, batch(EVENTS[:1]), acks=1))
@@ -101,8 +117,10 @@ def test_a_slow_sync_hides_its_records_and_stalls_no_other_partition(new_server)
     assert server.raw.read(TOPIC) == EVENTS
 
 
-def test_a_failed_sync_is_never_acknowledged(new_server):
-    server, _ = start_traced(new_server, "fdatasync", "fdatasync:error=EIO:when=1", data_dirs=2)
+@either_file
+def test_a_failed_sync_is_never_acknowledged(new_server, synced):
+    failure = "fdatasync:error=EIO:when=1"
+    server, _ = start_traced(new_server, "fdatasync", failure, synced, data_dirs=2)
     server.raw.create_topic(name=TOPIC, partitions=2)
     # A later sync may succeed although the kernel has dropped the pages.
     for _ in range(5):
@@ -118,4 +136,4 @@ def test_kafkas_flush_settings_add_syncs(new_server, trigger):
     server, trace = start_traced(new_server, "fdatasync")
     server.raw.create_topic({"flush.policy": "never"} | trigger, name=TOPIC)
     server.raw.append(TOPIC, EVENTS)
-    wait_until(lambda: SEGMENT in trace.read_text(), "a sync of the segment")
+    wait_until(lambda: WAL in trace.read_text(), "a sync of the write-ahead log")

@@ -62,6 +62,8 @@ def lose_last_batches(server, partition, count):
     for _ in split(data):
         starts.append(starts[-1] + 12 + int.from_bytes(data[starts[-1] + 8 :][:4], "big"))
     path.write_bytes(data[: starts[-1 - count]])
+    for wal in server.wal_files():
+        wal.unlink()
 
 
 def visible(server):
@@ -129,6 +131,7 @@ def test_a_power_cut_after_the_decision_does_not_undo_it(server, v2, unmarked):
 @both_protocols
 def test_each_step_is_synced_before_the_next_is_written(server, v2):
     producer = Producer(server.raw, ID, v2).init()
+    server.settings["disk.wal.bytes"] = 0  # So that a sync names its partition.
     restart(server, producer, "-e", f"trace={WRITES},{SYNCS}", "-z")
     producer.write(TOPIC, A)
     producer.commit()

@@ -180,6 +180,7 @@ def write_everything(server: Tierlog, proxy: FaultProxy) -> dict[str, Any]:
         "unfinished_producer_id": unfinished.id,
     }
     server.kill()
+    server.segment_files("open")[0].write_bytes(b"")  # For the write-ahead log to bring back.
     return expected
 
 

@@ -294,6 +294,9 @@ class Tierlog:
     def segment_files(self, topic: str, suffix: str = ".log", index: int = 0) -> list[Path]:
         return sorted(self.partition_dir(topic, index).glob(f"[0-9]*{suffix}"))
 
+    def wal_files(self) -> list[Path]:
+        return sorted(path for each in self.data_dirs for path in each.glob("tierlog.wal.?"))
+
     def wait_uploaded(self, topic: str) -> None:
         """Waits, without a flush, until every closed segment is in the bucket."""
 

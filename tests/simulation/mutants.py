@@ -19,6 +19,7 @@ SOURCES = ["Cargo.toml", "Cargo.lock", "hot", "tier", "compactor", "schema", "se
 SEEDS = 1000
 SINGLE, CLUSTER = "single_keeps_the_rules", "cluster_keeps_the_rules"
 LOST_OR_DIFFERENT = r"rule [13]: "
+LOST_IN_A_CRASH = r"(?:rule 1: .* was promised|a crash has cost a partition: .*)"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,27 @@ MUTANTS = {
         "file.sync().at(segment.path())?;",
         "if !ON { file.sync().at(segment.path())?; }",
         r"(?:rule 1: .* was promised|a crash has cost a partition: .* were synced)",
+    ),
+    "no-sync-of-the-wal": Mutant(
+        SINGLE,
+        "hot/src/wal/file.rs",
+        "self.sync()?;",
+        "if !ON { self.sync()?; }",
+        LOST_IN_A_CRASH,
+    ),
+    "trim-before-the-segments-are-synced": Mutant(
+        SINGLE,
+        "hot/src/wal/mod.rs",
+        "sync_segments(&*self.disk, &self.segments)?;",
+        "if !ON { sync_segments(&*self.disk, &self.segments)?; }",
+        LOST_IN_A_CRASH,
+    ),
+    "count-unsynced-copies": Mutant(
+        CLUSTER,
+        "server/cluster/src/leadership.rs",
+        "{ position.synced } else { position.end }",
+        "{ if ON { position.end } else { position.synced } } else { position.end }",
+        LOST_OR_DIFFERENT,
     ),
     "no-listing-after-commit": Mutant(
         SINGLE,
@@ -170,16 +192,16 @@ MUTANTS = {
     "count-what-arrives-during-a-sync": Mutant(
         SINGLE,
         "hot/src/log/flush.rs",
-        "self.durable_base_offset = job.active_base_offset;",
-        "self.durable_base_offset = job.active_base_offset; "
-        "if ON { self.synced_offset = self.end_offset(); }",
-        r"(?:rule 1: .* was promised|a crash has cost a partition: .*)",
+        "self.synced_offset = self.synced_offset.max(end_offset);",
+        "self.synced_offset = if ON { self.end_offset() } "
+        "else { self.synced_offset.max(end_offset) };",
+        LOST_IN_A_CRASH,
     ),
     "stable-offset-follows-the-sync": Mutant(
         "directed::the_last_stable_offset_waits_for_a_marker_that_only_the_leader_has",
         "hot/src/log/flush.rs",
-        "self.synced_offset = job.end_offset;",
-        "if ON { self.stable_offset(self.synced_offset); } self.synced_offset = job.end_offset;",
+        "self.note_synced((unsynced.segment",
+        "if ON { self.stable_offset(self.synced_offset); } self.note_synced((unsynced.segment",
         r".* has passed a marker",
     ),
 }

@@ -11,6 +11,7 @@ pub mod numbers;
 mod partition;
 mod records;
 mod segments;
+mod wal;
 
 pub struct Target {
     pub name: &'static str,
@@ -26,4 +27,5 @@ pub const TARGETS: &[Target] = &[
     Target { name: "segments", run: segments::run, seeds: segments::seeds },
     Target { name: "journals", run: journals::run, seeds: journals::seeds },
     Target { name: "records", run: records::run, seeds: records::seeds },
+    Target { name: "wal", run: wal::run, seeds: wal::seeds },
 ];

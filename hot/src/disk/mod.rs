@@ -22,6 +22,8 @@ pub trait Disk: Debug + Send + Sync {
     fn open(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>>;
     /// Like `open`, but creates the file if it is missing.
     fn open_or_create(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>>;
+    /// Opens an existing file for reading and [overwriting](DiskFile::write_at).
+    fn open_in_place(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove_file(&self, path: &Path) -> io::Result<()>;
     fn create_dir_all(&self, path: &Path) -> io::Result<()>;
@@ -42,7 +44,11 @@ pub trait DiskFile: Debug + Send + Sync {
     fn prefetch(&self, range: Range<u64>);
     /// Appends both parts. After an error any prefix of them may have been written.
     fn append(&self, head: &[u8], body: &[u8]) -> io::Result<()>;
+    /// `position` is at most the size. A power cut leaves each unsynced sector of 512 bytes old or new.
+    fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()>;
     fn truncate(&self, size: u64) -> io::Result<()>;
+    /// Begins the work of a sync, and promises nothing.
+    fn begin_writeback(&self) {}
     fn sync(&self) -> io::Result<()>;
     /// Takes an exclusive lock that lasts as long as this handle, or returns false.
     fn try_lock(&self) -> io::Result<bool>;

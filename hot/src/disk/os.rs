@@ -116,6 +116,12 @@ mod linux {
         advise(file, range, libc::POSIX_FADV_WILLNEED);
     }
 
+    /// Without a wait, so it consumes no error that a sync must report.
+    pub fn begin_writeback(file: &File) {
+        // SAFETY: the call takes no pointer.
+        unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+    }
+
     /// Drops the file's clean pages from the page cache.
     pub fn forget_cached(file: &File) {
         advise(file, 0..0, libc::POSIX_FADV_DONTNEED);
@@ -180,6 +186,8 @@ mod portable {
 
     pub fn prefetch(_: &File, _: Range<u64>) {}
 
+    pub fn begin_writeback(_: &File) {}
+
     pub fn forget_cached(_: &File) {}
 
     /// Priorities are per process here, so there is nothing to lower.
@@ -243,6 +251,7 @@ mod tests {
         }
 
         portable::prefetch(&file, 0..100);
+        portable::begin_writeback(&file);
         portable::forget_cached(&file);
         for read in [read_cached_at, portable::read_cached_at] {
             let mut buffer = [0; 8];

@@ -24,6 +24,10 @@ impl Disk for RealDisk {
         open(path, true)
     }
 
+    fn open_in_place(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
+        Ok(Arc::new(OpenOptions::new().read(true).write(true).open(path)?))
+    }
+
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         fs::rename(from, to)
     }
@@ -83,6 +87,14 @@ impl DiskFile for File {
             }
         }
         Ok(())
+    }
+
+    fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {
+        self.write_all_at(bytes, position)
+    }
+
+    fn begin_writeback(&self) {
+        os::begin_writeback(self);
     }
 
     fn truncate(&self, size: u64) -> io::Result<()> {

@@ -138,6 +138,10 @@ impl Disk for WatchedDisk {
         Ok(self.watch(path, self.change(path, || self.disk.open_or_create(path))?))
     }
 
+    fn open_in_place(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
+        Ok(self.watch(path, self.read(path, || self.disk.open_in_place(path))?))
+    }
+
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         self.change(from, || self.disk.rename(from, to))
     }
@@ -197,6 +201,14 @@ impl DiskFile for WatchedFile {
 
     fn append(&self, head: &[u8], body: &[u8]) -> io::Result<()> {
         self.health.change(|| self.file.append(head, body))
+    }
+
+    fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {
+        self.health.change(|| self.file.write_at(bytes, position))
+    }
+
+    fn begin_writeback(&self) {
+        self.health.timed(|| self.file.begin_writeback());
     }
 
     fn truncate(&self, size: u64) -> io::Result<()> {

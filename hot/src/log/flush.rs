@@ -1,22 +1,46 @@
 //! Syncs and checkpoints: planned under the log's lock, run without it, and reported back.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::{Log, LogState};
 use crate::disk::{Disk, DiskFile};
 use crate::segment::Indexes;
+use crate::wal::BULK_BYTES;
 use crate::{Aborted, AtPath, Extent, LogError, Segment};
 
-/// Makes everything appended so far durable. One job covers any number of appends: this is group commit.
+/// The end of the active segment, for the write-ahead log to make durable.
+#[derive(Debug)]
+pub struct Unsynced {
+    pub(crate) dir: Arc<Path>,
+    pub(crate) segment: Arc<Segment>,
+    pub(crate) range: Range<u64>,
+    end_offset: i64,
+}
+
+impl Unsynced {
+    pub fn len(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.range.is_empty()
+    }
+
+    pub fn is_bulk(&self) -> bool {
+        self.len() >= BULK_BYTES
+    }
+}
+
+/// Makes everything appended so far durable in its segments. One job covers any number of appends.
 #[derive(Debug)]
 pub struct SyncJob {
     disk: Arc<dyn Disk>,
     segments: Vec<Arc<Segment>>,
     /// Set when a segment has been created since the last sync.
     dir: Option<Arc<Path>>,
-    active_base_offset: i64,
-    end_offset: i64,
+    active: Extent,
 }
 
 impl SyncJob {
@@ -69,17 +93,35 @@ impl Log {
     }
 
     pub fn plan_sync(&self) -> SyncJob {
-        let is_unsynced = |extent: Extent| extent.bytes > 0 && extent.end_offset > self.synced_offset;
+        let is_unsynced = |extent: Extent| extent.bytes > 0 && extent.end_offset > self.flushed_offset;
         let unsealed = self.closed.iter().map(|(segment, _)| segment).chain([&self.active]);
         let segments = unsealed.filter(|segment| is_unsynced(segment.extent())).cloned().collect();
-        let active_base_offset = self.active.base_offset();
-        let dir = (self.durable_base_offset < active_base_offset).then(|| self.dir.clone());
-        SyncJob { disk: self.disk.clone(), segments, dir, active_base_offset, end_offset: self.end_offset() }
+        let active = self.active.extent();
+        let dir = (self.durable_base_offset < active.base_offset).then(|| self.dir.clone());
+        SyncJob { disk: self.disk.clone(), segments, dir, active }
     }
 
     pub fn finish_sync(&mut self, job: &SyncJob) {
-        self.synced_offset = job.end_offset;
-        self.durable_base_offset = job.active_base_offset;
+        self.flushed_offset = job.active.end_offset;
+        self.note_synced((job.active.base_offset, job.active.bytes), job.active.end_offset);
+    }
+
+    /// `None` after a roll, until a [`SyncJob`] has made the new segment's name durable.
+    pub fn unsynced(&self) -> Option<Unsynced> {
+        let Extent { base_offset, bytes, end_offset, .. } = self.active.extent();
+        let (dir, segment, range) = (self.dir.clone(), self.active.clone(), self.synced_bytes..bytes);
+        (self.durable_base_offset == base_offset).then_some(Unsynced { dir, segment, range, end_offset })
+    }
+
+    /// The write-ahead log has committed these bytes.
+    pub fn finish_commit(&mut self, unsynced: &Unsynced) {
+        self.note_synced((unsynced.segment.base_offset(), unsynced.range.end), unsynced.end_offset);
+    }
+
+    /// A sync and a commit can overtake each other.
+    fn note_synced(&mut self, position: (i64, u64), end_offset: i64) {
+        (self.durable_base_offset, self.synced_bytes) = position.max((self.durable_base_offset, self.synced_bytes));
+        self.synced_offset = self.synced_offset.max(end_offset);
     }
 
     /// Whether a closed segment waits for a checkpoint to seal it.

@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 pub use append::Append;
 pub use copy::Copied;
-pub use flush::{Checkpoint, SyncJob};
+pub use flush::{Checkpoint, SyncJob, Unsynced};
 pub use past::{Past, Truncation};
 use serde::{Deserialize, Serialize};
 
@@ -93,6 +93,10 @@ pub struct Log {
     leader_epoch: i32,
     bytes: u64,
     synced_offset: i64,
+    /// Where that is in the segment at `durable_base_offset`.
+    synced_bytes: u64,
+    /// How far the segments are synced themselves, without the write-ahead log.
+    flushed_offset: i64,
     /// The base offset of the newest segment whose file name is durable.
     durable_base_offset: i64,
     /// The end offset in the newest summary, and that summary's segment.
@@ -130,6 +134,8 @@ impl Log {
         Self {
             bytes: sealed.iter().map(|segment| segment.extent().bytes).sum::<u64>() + extent.bytes,
             synced_offset: extent.end_offset,
+            synced_bytes: extent.bytes,
+            flushed_offset: extent.end_offset,
             durable_base_offset: extent.base_offset,
             checkpointed_offset: extent.end_offset,
             checkpointed_base_offset: extent.base_offset,

@@ -1,7 +1,8 @@
 //! A disk in memory that can lose power and fill up.
 //!
-//! After a power cut, each file keeps its synced bytes and any prefix of the rest, possibly garbled; each name that
-//! changed since its directory was synced has its old meaning or its new one. Directories themselves are durable.
+//! After a power cut, each file keeps its synced bytes and any prefix of the rest, possibly garbled, and each overwritten
+//! sector is old or new; each name that changed since its directory was synced has its old meaning or its new one.
+//! Directories themselves are durable.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
@@ -14,6 +15,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use crate::disk::{Disk, DiskFile, Space};
+
+const SECTOR_BYTES: usize = 512;
 
 type Files = BTreeMap<OsString, Arc<MemoryFile>>;
 /// By text, which compares much faster than paths do.
@@ -42,6 +45,8 @@ struct MemoryFile {
     meter: Arc<Meter>,
     /// The bytes, and how many of them are synced.
     contents: Mutex<(Vec<u8>, usize)>,
+    /// The synced bytes of the sectors that have been overwritten since, by position.
+    overwritten: Mutex<BTreeMap<usize, Vec<u8>>>,
 }
 
 impl MemoryDisk {
@@ -66,6 +71,7 @@ impl MemoryDisk {
         let file = self.file(path).expect("a file");
         let (bytes, synced) = &mut *file.contents.lock();
         edit(bytes);
+        file.overwritten.lock().clear();
         *synced = bytes.len();
     }
 
@@ -83,6 +89,9 @@ impl MemoryDisk {
                     let start = rng.usize(synced..bytes.len());
                     bytes[start..].iter_mut().take(64).for_each(|byte| *byte = 0);
                 }
+                for (&start, old) in file.overwritten.lock().iter().filter(|_| rng.bool()) {
+                    bytes.iter_mut().take(synced).skip(start).zip(old).for_each(|(byte, old)| *byte = *old);
+                }
                 files.insert(name.clone(), survivor.new_file(bytes));
             }
             survivor.dirs.lock().insert(path.clone(), Dir { current: files.clone(), durable: files });
@@ -98,7 +107,11 @@ impl MemoryDisk {
 
     fn new_file(&self, bytes: Vec<u8>) -> Arc<MemoryFile> {
         let synced = bytes.len();
-        Arc::new(MemoryFile { meter: self.meter.clone(), contents: Mutex::new((bytes, synced)) })
+        Arc::new(MemoryFile {
+            meter: self.meter.clone(),
+            contents: Mutex::new((bytes, synced)),
+            overwritten: Mutex::default(),
+        })
     }
 }
 
@@ -121,6 +134,10 @@ impl Disk for MemoryDisk {
         let dirs = &mut self.dirs.lock();
         let (files, name) = beside(dirs, path)?;
         Ok(files.entry(name.into()).or_insert_with(|| self.new_file(Vec::new())).clone())
+    }
+
+    fn open_in_place(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
+        self.open(path)
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
@@ -203,6 +220,21 @@ impl DiskFile for MemoryFile {
         Ok(())
     }
 
+    fn write_at(&self, new: &[u8], position: u64) -> io::Result<()> {
+        let ((bytes, synced), start) = (&mut *self.contents.lock(), position as usize);
+        let end = start + new.len();
+        if end > bytes.len() && self.meter.is_full.load(Ordering::SeqCst) {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        for sector in (start - start % SECTOR_BYTES..end.min(*synced)).step_by(SECTOR_BYTES) {
+            let old = || bytes[sector..(sector + SECTOR_BYTES).min(*synced)].to_vec();
+            self.overwritten.lock().entry(sector).or_insert_with(old);
+        }
+        bytes.resize(bytes.len().max(end), 0);
+        bytes[start..end].copy_from_slice(new);
+        Ok(())
+    }
+
     fn truncate(&self, size: u64) -> io::Result<()> {
         let (bytes, synced) = &mut *self.contents.lock();
         bytes.truncate(size as usize);
@@ -213,6 +245,7 @@ impl DiskFile for MemoryFile {
     fn sync(&self) -> io::Result<()> {
         let (bytes, synced) = &mut *self.contents.lock();
         *synced = bytes.len();
+        self.overwritten.lock().clear();
         Ok(())
     }
 

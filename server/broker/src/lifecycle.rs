@@ -214,6 +214,10 @@ impl Broker {
         let topics = self.replicas.hosted_topics();
         let closed =
             self.for_each_log(&topics, |log| log.flush(true, || {}).and_then(|()| log.settle_and_close())).await;
+        for dir in self.node.data_dirs.iter().filter(|dir| dir.failure().is_none()).cloned() {
+            // A failure only leaves the next start something to replay.
+            blocking(move || dir.wal.lock().drain()).await.ok();
+        }
         let is_synced = topics.iter().flat_map(|topic| topic.replicas()).all(|replica| replica.is_synced());
         self.membership.depart(closed.is_ok() && is_synced).await;
         closed?;

@@ -187,6 +187,9 @@ pub struct IsrChange {
     pub isr: Vec<NodeId>,
     /// The incarnation in which an added node was seen to have caught up.
     pub joiners: BTreeMap<NodeId, Uuid>,
+    /// See [`PartitionMeta::is_synced`](crate::PartitionMeta::is_synced).
+    #[serde(default)]
+    pub is_synced: bool,
 }
 
 /// A leader for a partition that has no replica which is known to be complete.

@@ -31,8 +31,8 @@ struct Follower {
     position: Position,
     /// When it last had all that the leader had.
     level_ms: Option<u64>,
-    /// The time of its previous report, and the leader's end then.
-    previous: (u64, i64),
+    /// The time of a report, and the leader's end then, which it has yet to reach.
+    goal: Option<(u64, i64)>,
 }
 
 #[derive(Debug, Clone)]
@@ -40,8 +40,8 @@ pub struct Leadership {
     node: NodeId,
     partition: PartitionMeta,
     min_isr: MinIsr,
-    /// Whether a copy counts only once it is synced, as with `flush.policy=always`.
-    counts_only_synced: bool,
+    /// Whether the flush policy has a copy count only once it is synced.
+    syncs: bool,
     since_ms: u64,
     /// Where this leader's own records begin.
     epoch_start: i64,
@@ -71,7 +71,7 @@ impl Leadership {
             node,
             partition,
             min_isr: MinIsr::Count(usize::MAX),
-            counts_only_synced: false,
+            syncs: false,
             since_ms: now_ms,
             epoch_start: own.end,
             end: own.end,
@@ -89,7 +89,7 @@ impl Leadership {
     }
 
     /// Goes by the controller's latest word, which is still of this leader epoch.
-    pub fn update(&mut self, partition: &PartitionMeta, min_isr: MinIsr, syncs_always: bool) {
+    pub fn update(&mut self, partition: &PartitionMeta, min_isr: MinIsr, syncs: bool) {
         if partition.version != self.partition.version {
             self.proposal = None;
         }
@@ -97,11 +97,17 @@ impl Leadership {
         let has_left = |node: &NodeId| self.partition.isr.contains(node) && !partition.isr.contains(node);
         self.followers.retain(|node, _| partition.replicas.contains(node) && !has_left(node));
         self.approaching.retain(|node| self.followers.contains_key(node) && !partition.isr.contains(node));
-        // The last step of such a move drops every other copy.
-        let is_moving_to_one = partition.moving.as_ref().is_some_and(|moving| moving.to.len() == 1);
-        (self.min_isr, self.counts_only_synced) = (min_isr, syncs_always || is_moving_to_one);
+        (self.min_isr, self.syncs) = (min_isr, syncs);
         self.partition = partition.clone();
         self.advance();
+    }
+
+    fn counts_only_synced(&self) -> bool {
+        // The last step of a move to one replica drops every other copy.
+        self.syncs
+            || self.partition.is_synced
+            || self.proposal.as_ref().is_some_and(|proposal| proposal.is_synced)
+            || self.partition.moving.as_ref().is_some_and(|moving| moving.to.len() == 1)
     }
 
     pub fn since_ms(&self) -> u64 {
@@ -126,7 +132,7 @@ impl Leadership {
 
     /// Whether there can be anything to propose.
     pub fn needs_tending(&self) -> bool {
-        self.has_followers() || !self.partition.can_commit(self.min_isr)
+        self.has_followers() || self.partition.is_synced || !self.partition.can_commit(self.min_isr)
     }
 
     /// The copies in sync and those that are needed, if there are too few for `acks=all`.
@@ -138,7 +144,7 @@ impl Leadership {
     /// Whether records are committed only once this node has synced them.
     pub fn needs_own_sync(&self) -> bool {
         let is_alone = |isr: &[NodeId]| isr.len() == 1;
-        self.counts_only_synced
+        self.counts_only_synced()
             || is_alone(&self.partition.isr)
             || self.proposal.as_ref().is_some_and(|proposal| is_alone(&proposal.isr))
     }
@@ -158,7 +164,8 @@ impl Leadership {
         if node == self.node || !self.partition.replicas.contains(&node) {
             return false;
         }
-        let new = Follower { incarnation, position, level_ms: None, previous: (now_ms, i64::MAX) };
+        let new = Follower { incarnation, position, level_ms: None, goal: None };
+        let held = self.held_by(position);
         let is_counted = self.counted().any(|other| other == node);
         let follower = self.followers.entry(node).or_insert(new);
         if follower.incarnation != incarnation {
@@ -176,8 +183,9 @@ impl Leadership {
             start: known.start.max(told.start),
             rewritten: known.rewritten.max(told.rewritten),
         };
-        let (previous_ms, previous_end) = std::mem::replace(&mut follower.previous, (now_ms, self.end));
-        let level_ms = (told.end >= self.end).then_some(now_ms).or((told.end >= previous_end).then_some(previous_ms));
+        let reached_ms = follower.goal.take_if(|(_, end)| held >= *end).map(|(ms, _)| ms);
+        let level_ms = (held >= self.end).then_some(now_ms).or(reached_ms);
+        follower.goal.get_or_insert((now_ms, self.end));
         follower.level_ms = follower.level_ms.max(level_ms);
         self.advance();
         self.partition.is_untouched || (!self.partition.isr.contains(&node) && level_ms.is_some())
@@ -204,14 +212,21 @@ impl Leadership {
     }
 
     fn held_by(&self, position: Position) -> i64 {
-        if self.counts_only_synced { position.synced } else { position.end }
+        if self.counts_only_synced() { position.synced } else { position.end }
+    }
+
+    fn held_here(&self) -> i64 {
+        match (self.counts_only_synced(), self.needs_own_sync()) {
+            (true, _) => self.synced,
+            (false, true) => self.durable,
+            (false, false) => self.end,
+        }
     }
 
     fn advance(&mut self) {
         if self.partition.can_commit(self.min_isr) {
-            let own = if self.needs_own_sync() { self.durable } else { self.end };
             let others = self.counted().chain(self.approaching.iter().copied());
-            let least = others.map(|node| self.held_by(self.position_of(node))).fold(own, i64::min);
+            let least = others.map(|node| self.held_by(self.position_of(node))).fold(self.held_here(), i64::min);
             self.high_watermark = self.high_watermark.max(least);
         }
     }
@@ -234,7 +249,7 @@ impl Leadership {
 
     /// How far followers should sync without delay.
     pub fn wanted_sync(&self) -> i64 {
-        if self.counts_only_synced { self.end } else { self.sync_floor }
+        if self.counts_only_synced() { self.end } else { self.sync_floor }
     }
 
     /// What to ask of the controller, if anything. Call it after any change, and a few times a second until it
@@ -305,19 +320,30 @@ impl Leadership {
             self.is_held_back = false;
             return None;
         }
-        let is_alone = isr.len() == 1;
-        let is_news = isr != self.partition.isr
+        let (is_alone, is_synced) = (isr.len() == 1, self.may_vouch_for_syncs(&isr));
+        let is_news = (&isr, is_synced) != (&self.partition.isr, self.partition.is_synced)
             || (self.partition.is_untouched && isr.len() >= self.partition.needed_replicas(self.min_isr))
             || self.partition.is_unclean
             || (is_alone && self.partition.synced_on != Some(self.node));
         // What earlier leaders committed lies below the epoch's start.
         let is_ready = !is_alone || self.synced >= self.high_watermark.max(self.epoch_start);
         self.is_held_back = is_news && !is_ready;
-        (is_news && is_ready).then_some(IsrChange { place, version: self.partition.version, isr, joiners })
+        (is_news && is_ready).then_some(IsrChange { place, version: self.partition.version, isr, joiners, is_synced })
+    }
+
+    /// Whether the partition [is synced](PartitionMeta::is_synced), once `isr` has taken effect.
+    fn may_vouch_for_syncs(&self, isr: &[NodeId]) -> bool {
+        let committed = self.high_watermark.max(self.epoch_start);
+        let have_all = || {
+            self.partition.eligible.is_empty()
+                && self.partition.isr.iter().all(|node| isr.contains(node))
+                && self.synced.min(self.least(|it| it.synced)) >= committed
+        };
+        self.syncs && self.has_followers() && (self.partition.is_synced || have_all())
     }
 
     /// Whether a sync is all that keeps this node from committing, or from standing alone.
     pub fn awaits_own_sync(&self) -> bool {
-        self.is_held_back || (self.needs_own_sync() && self.durable < self.end)
+        self.is_held_back || self.held_here() < self.end
     }
 }

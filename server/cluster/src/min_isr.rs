@@ -92,7 +92,13 @@ mod tests {
         /// Returns whether the partition then commits.
         fn set_isr(&mut self, isr: &[NodeId]) -> bool {
             let (version, joiners) = (self.partition().version, isr.iter().map(|&node| (node, Uuid::nil())).collect());
-            self.0.apply(Command::AlterIsr(vec![IsrChange { place: PLACE, version, isr: isr.to_vec(), joiners }]));
+            self.0.apply(Command::AlterIsr(vec![IsrChange {
+                place: PLACE,
+                version,
+                isr: isr.to_vec(),
+                joiners,
+                is_synced: false,
+            }]));
             self.partition().can_commit(self.0.min_isr(&self.0.topics["t"]))
         }
 

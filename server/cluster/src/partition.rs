@@ -1,9 +1,9 @@
 //! Who holds a partition, who leads it, and who may come to.
 //!
 //! Every replica in `isr` has every committed record. The high watermark stands still while the ISR is undersized, so
-//! those that leave it then stay complete, and are `eligible` (KIP-966). One that restarts without a clean stop may
-//! have lost what it had not synced, and is `doubted`. With nobody in sync or eligible, the longest log leads once all
-//! doubted replicas are back. Anything less is an unclean election.
+//! those that leave it then stay complete, and are `eligible` (KIP-966). While the partition `is_synced`, a crash
+//! takes nothing committed from them. Otherwise one that restarts without a clean stop is `doubted`. With nobody in sync
+//! or eligible, the longest log leads once all doubted replicas are back. Anything less is an unclean election.
 //!
 //! An ISR of one counts as undersized until its leader has synced, and said so. From then on it commits only what it has
 //! synced, and a crash casts no doubt on it. That is all a single node ever is.
@@ -31,6 +31,10 @@ pub struct PartitionMeta {
     /// Replicas that are out of service until their node starts again.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub offline: Vec<NodeId>,
+    /// Every replica that is in sync or eligible has synced every committed record. Leaders keep it so until one has
+    /// withdrawn this.
+    #[serde(skip_serializing_if = "is_false")]
+    pub is_synced: bool,
     /// The node that has synced every committed record.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub synced_on: Option<NodeId>,
@@ -153,7 +157,7 @@ impl PartitionMeta {
 
     /// The node, which is in no ISR, has started after a crash.
     pub(crate) fn doubt(&mut self, node: NodeId) {
-        if self.synced_on != Some(node) && take(&mut self.eligible, node) {
+        if !self.is_synced && self.synced_on != Some(node) && take(&mut self.eligible, node) {
             self.doubted.push(node);
         }
     }
@@ -202,7 +206,7 @@ impl PartitionMeta {
         self.isr = self.replicas.iter().copied().filter(|node| change.isr.contains(node)).collect();
         self.synced_on = (self.isr.len() == 1).then_some(leader);
         self.is_untouched &= self.isr.len() < self.needed_replicas(setting.min_isr);
-        self.is_unclean = false;
+        (self.is_unclean, self.is_synced) = (false, change.is_synced);
     }
 
     pub(crate) fn recover(&mut self, recovery: Recovery, setting: Setting<'_>) {
@@ -214,7 +218,7 @@ impl PartitionMeta {
             // The shorter logs of a clean election still count, should the longest be lost before they have caught up.
             self.doubted.retain(|_| !is_unclean);
             take(&mut self.offline, node);
-            (self.isr, self.synced_on) = (vec![node], None);
+            (self.isr, self.synced_on, self.is_synced) = (vec![node], None, false);
             self.elect(node);
         }
     }

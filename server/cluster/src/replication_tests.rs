@@ -66,7 +66,7 @@ impl Cluster {
     fn change(&self, isr: &[NodeId]) -> IsrChange {
         let joiners = isr.iter().filter(|node| !self.partition().isr.contains(node));
         let joiners = joiners.map(|&node| (node, self.incarnation(node))).collect();
-        IsrChange { place: PARTITION, version: self.partition().version, isr: isr.into(), joiners }
+        IsrChange { place: PARTITION, version: self.partition().version, isr: isr.into(), joiners, is_synced: false }
     }
 
     fn alter_isr(&mut self, change: IsrChange) {
@@ -124,6 +124,45 @@ fn an_eligible_replica_stays_so_through_a_clean_stop_only() {
         cluster.restart(2, has_stopped_cleanly);
         assert_eq!(cluster.partition().leader, leader);
     }
+}
+
+#[test]
+fn a_crash_casts_no_doubt_once_the_leader_has_seen_all_replicas_sync() {
+    let mut cluster = Cluster::new();
+    let mut leadership = cluster.leadership(10);
+    let tell = |cluster: &Cluster, leadership: &mut Leadership, syncs| {
+        leadership.update(cluster.partition(), cluster.0.min_isr(&cluster.0.topics["t"]), syncs);
+    };
+    tell(&cluster, &mut leadership, true);
+    cluster.report(&mut leadership, 2, at(10), 0);
+    cluster.report(&mut leadership, 3, Position { synced: 9, ..at(10) }, 0);
+    assert_eq!((cluster.proposal(&mut leadership, 0), leadership.high_watermark()), (None, 9));
+    cluster.report(&mut leadership, 3, at(10), 0);
+    cluster.alter_isr(cluster.proposal(&mut leadership, 0).unwrap());
+
+    // With `flush.policy=never` too, until the controller has heard of that.
+    tell(&cluster, &mut leadership, false);
+    leadership.note_own(20, 20);
+    [2, 3].into_iter().for_each(|node| cluster.report(&mut leadership, node, Position { synced: 10, ..at(20) }, 0));
+    assert_eq!((cluster.proposal(&mut leadership, 0).unwrap().is_synced, leadership.high_watermark()), (false, 10));
+
+    cluster.fence(&[3, 2, 1]);
+    cluster.restart(2, false);
+    assert_eq!(cluster.partition().leader, Some(2));
+}
+
+#[test]
+fn a_follower_that_copies_and_does_not_sync_leaves_the_isr() {
+    let cluster = Cluster::new();
+    let mut leadership = cluster.leadership(0);
+    leadership.update(cluster.partition(), cluster.0.min_isr(&cluster.0.topics["t"]), true);
+    for end in 1..=20 {
+        leadership.note_sync(end);
+        // A little behind, as under a steady load.
+        cluster.report(&mut leadership, 2, Position { synced: end - 2, ..at(end) }, 100 * end as u64);
+        cluster.report(&mut leadership, 3, Position { synced: 0, ..at(end) }, 100 * end as u64);
+    }
+    assert_eq!(cluster.proposal(&mut leadership, 2000).unwrap().isr, [1, 2]);
 }
 
 #[test]

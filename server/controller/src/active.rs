@@ -147,9 +147,8 @@ impl ActiveController {
             match self.controller.quorum.leader() {
                 Some((leader, _)) if leader != self.node.store.member() => predecessor = Some(leader.node),
                 Some((_, term)) if !self.controller.is_this_node() => {
-                    if self.begin_term(predecessor).await.is_ok() && self.controller.is_this_node() {
-                        tracing::info!(term, "this node is the controller");
-                    }
+                    let is_controller = self.begin_term(predecessor).await.is_ok() && self.controller.is_this_node();
+                    is_controller.then(|| tracing::info!(term, "this node is the controller"));
                 }
                 _ => {}
             }

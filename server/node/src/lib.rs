@@ -84,7 +84,7 @@ pub struct NodeContext {
 }
 
 impl NodeContext {
-    /// Locks the data directories, and reads the metadata from them. Writes nothing else.
+    /// Locks the data directories, and reads the metadata from them. Writes nothing else, but what a power cut has taken.
     pub async fn open(
         settings: Settings,
         environment: Environment,

@@ -83,6 +83,7 @@ pub(crate) fn replace_directory<T>(
     let built = dir.create_partition(&incoming, id).map_err(TierError::from).and_then(|()| build(&incoming));
     let built = built.inspect_err(|_| remove_copy(node, &incoming))?;
     dir.sync_partition(&incoming)?;
+    dir.release_partition(&home)?;
     node.tier.disk.rename(&home, &outgoing).at(&home)?;
     dir.sync()?;
     install_copy(node, this, topic, dir)?;

@@ -30,6 +30,10 @@ const RESPONSE_TARGET: Duration = Duration::from_secs(1);
 const MIN_RESPONSE_BYTES: usize = 64 << 10;
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const TASK_TIMEOUT: Duration = Duration::from_secs(5);
+/// After a response of less, the next request waits for the sync and reports it. After more, they overlap.
+const PIPELINED_BYTES: usize = 1 << 20;
+/// But one partition's slow sync holds up the others for no longer than this.
+const SYNC_WAIT: Duration = Duration::from_millis(20);
 const PARALLEL_TASKS: usize = 32;
 
 struct Fetcher {
@@ -39,7 +43,7 @@ struct Fetcher {
     leader: NodeId,
     /// Its index among the data directories.
     dir: usize,
-    /// The syncs, deletions and manifests that the leader has asked for.
+    /// The deletions and manifests that the leader has asked for.
     tasks: Mutex<BTreeMap<TopicIdPartition, (Arc<Replica>, Progress)>>,
     has_tasks: Notify,
 }
@@ -128,7 +132,7 @@ impl Fetcher {
     }
 
     async fn run_session(
-        &self,
+        self: &Arc<Self>,
         session: u64,
         followers: &[Arc<Replica>],
         max_bytes: &mut usize,
@@ -168,32 +172,53 @@ impl Fetcher {
             let (responses, mut records) =
                 self.node.ask_for_records(self.leader, &request, MAX_WAIT + RESPONSE_TIMEOUT).await?;
             *max_bytes = next_max_bytes(*max_bytes, records.len(), asked_at.elapsed());
+            let (is_pipelined, mut unsynced) = (records.len() >= PIPELINED_BYTES, Vec::new());
             for (id, response) in responses {
                 let bytes = if let PartitionResponse::Progress(progress) = &response { progress.bytes } else { 0 };
                 let partition = partitions.get_mut(&id).filter(|_| bytes <= records.len());
                 let partition = partition.ok_or_else(|| PeerError::Unreachable("its response is malformed".into()))?;
-                self.take_response(partition, response, &records.split_to(bytes)).await;
+                let wanted_sync = self.take_response(partition, response, &records.split_to(bytes)).await;
+                unsynced.extend(wanted_sync.map(|offset| (partition.replica.clone(), offset)));
                 changed.push(id);
             }
+            // Only now, so that one commit covers them all.
+            unsynced.iter().for_each(|(replica, _)| replica.request_sync());
+            if !unsynced.is_empty() && (is_pipelined || timeout(SYNC_WAIT, await_syncs(&unsynced)).await.is_err()) {
+                self.node.spawn(Pool::Network, self.clone().report_syncs(unsynced));
+            }
         }
+    }
+
+    async fn report_syncs(self: Arc<Self>, unsynced: Vec<(Arc<Replica>, i64)>) {
+        timeout(TASK_TIMEOUT, await_syncs(&unsynced)).await.ok();
+        self.report_now(unsynced.iter().filter_map(|(replica, _)| fetch_position(replica)).collect()).await;
+    }
+
+    /// The next request for records says it too.
+    async fn report_now(&self, positions: Vec<FetchPosition>) {
+        self.node.ask(self.leader, &self.report(positions), MAX_WAIT).await.ok();
     }
 
     fn report(&self, positions: Vec<FetchPosition>) -> PositionReport {
         PositionReport { node: self.node.id(), incarnation: self.node.incarnation, positions }
     }
 
-    async fn take_response(&self, partition: &mut SessionPartition, response: PartitionResponse, records: &[u8]) {
+    /// Returns how far the replica has yet to sync for the leader, if at all.
+    async fn take_response(
+        &self,
+        partition: &mut SessionPartition,
+        response: PartitionResponse,
+        records: &[u8],
+    ) -> Option<i64> {
         let (replica, end) = (&partition.replica, partition.replica.end_offset());
         let progress = match response {
-            _ if !is_active(replica) => return,
+            _ if !is_active(replica) => return None,
             PartitionResponse::Diverged(epoch, leader_end) => {
                 let agreed_end = replica.log().hot().epochs().agreed_end(end, (epoch, leader_end));
                 // Without a cut, the leader would say the same again.
-                return self.repairs.start(
-                    self.leader,
-                    replica,
-                    if agreed_end < end { Repair::Truncate(agreed_end) } else { Repair::Reset },
-                );
+                let repair = if agreed_end < end { Repair::Truncate(agreed_end) } else { Repair::Reset };
+                self.repairs.start(self.leader, replica, repair);
+                return None;
             }
             PartitionResponse::Progress(progress) => progress,
         };
@@ -201,7 +226,8 @@ impl Fetcher {
         partition.saw_damage = copied.is_err();
         match copied {
             Ok(copied) if end < progress.upload_offset && copied.base_offset() != Some(end) => {
-                return self.repairs.start(self.leader, replica, Repair::Reset);
+                self.repairs.start(self.leader, replica, Repair::Reset);
+                return None;
             }
             Ok(copied) if copied.base_offset().is_some() => match self.append(replica, &copied, records.len()).await {
                 Err(error) if !error.is_not_leader() => replica.log_error("cannot copy records", &error),
@@ -212,16 +238,17 @@ impl Fetcher {
         }
         let position = replica.position();
         replica.raise_high_watermark(progress.high_watermark.min(position.end));
-        let is_unsynced = position.synced < progress.wanted_sync.min(position.end);
+        let wanted_sync = progress.wanted_sync.min(position.end);
         let has_more =
             position.start < progress.start_offset || replica.log().retained_offset() < progress.retained_offset;
-        if is_unsynced || has_more || progress.manifest.is_some() {
+        if has_more || progress.manifest.is_some() {
             let mut tasks = self.tasks.lock();
             let earlier = tasks.remove(&replica.id).filter(|(earlier, _)| Arc::ptr_eq(earlier, replica));
             let manifest = progress.manifest.clone().or(earlier.and_then(|(_, earlier)| earlier.manifest));
             tasks.insert(replica.id, (replica.clone(), Progress { manifest, ..progress }));
             self.has_tasks.notify_one();
         }
+        (position.synced < wanted_sync).then_some(wanted_sync)
     }
 
     async fn append(&self, replica: &Arc<Replica>, copied: &Copied<'_>, bytes: usize) -> Result<(), ApiError> {
@@ -247,16 +274,22 @@ impl Fetcher {
                 });
             }
             let done: Vec<_> = futures::stream::iter(work).buffer_unordered(PARALLEL_TASKS).collect().await;
-            // The next request for records says it too.
-            self.node.ask(self.leader, &self.report(done.into_iter().flatten().collect()), MAX_WAIT).await.ok();
+            self.report_now(done.into_iter().flatten().collect()).await;
         }
+    }
+}
+
+/// A failure takes the replica offline, or passes.
+async fn await_syncs(unsynced: &[(Arc<Replica>, i64)]) {
+    for (replica, offset) in unsynced {
+        replica.synced_to(*offset).await.ok();
     }
 }
 
 async fn follow(replica: &Arc<Replica>, progress: Progress) -> Result<(), TierError> {
     let (log, end) = (replica.log().clone(), replica.end_offset());
     let manifest_end = progress.manifest.as_ref().map_or(0, |manifest| manifest.end_offset);
-    replica.sync_to(progress.wanted_sync.max(manifest_end).min(end)).await?;
+    replica.sync_to(manifest_end.min(end)).await?;
     if log.retained_offset() < progress.retained_offset.min(end) {
         replica.purge_below(progress.retained_offset.min(end)).await?;
     }

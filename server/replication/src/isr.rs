@@ -82,7 +82,7 @@ impl IsrUpdater {
                 .then(|| (it.propose(id, &topics.metadata, max_lag_ms, now_ms), it.awaits_own_sync(), it.is_settled()))
         })??;
         if awaits_sync {
-            replica.request_flush(false);
+            replica.request_sync();
         }
         if let Some(IsrChange { isr: to, .. }) = change.as_ref().filter(|it| it.isr.len() < placed.isr.len()) {
             tracing::warn!(topic = topic.name, partition = id.1, from = ?placed.isr, ?to, "a follower has fallen behind");

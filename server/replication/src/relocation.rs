@@ -157,6 +157,7 @@ impl Relocations {
         let original = source.partition_path(topic, id.index);
         self.check_target(target, topic, id.index)?;
         target.sync()?;
+        source.release_partition(&original)?;
         let retired = self.node.tier.disk.rename(&original, &id.path(&source, OUTGOING)).at(&original);
         if retired.is_err() && source.belongs_to(&original, id.topic) {
             return Ok(retired?);

@@ -90,6 +90,7 @@ impl Repairs {
         let truncate = move |node: &NodeContext, old: &Replica| {
             old.log().close();
             old.forget_checkpoint_beyond(end)?;
+            old.data_dir().release_partition(&old.path())?;
             plan.run(&old.path())?;
             let (topic, partition) = (old.topic_name(), old.index);
             tracing::info!(topic, partition, from, to = end, "cut records that the leader does not have");

@@ -11,7 +11,7 @@ use tierlog_node::ApiError;
 use tierlog_node::testing::{World, bytes_of, within};
 use tierlog_wire::ResponseError;
 
-use crate::{Acks, FetchLimits, FetchPart, Opened, Produced, Replica, ReplicaManager, Replication};
+use crate::{Acks, FetchLimits, FetchPart, Produced, Replica, ReplicaManager, Replication};
 
 /// The topic that the methods here are about.
 pub const TOPIC: &str = "events";
@@ -36,7 +36,7 @@ impl TestNode {
                 ReplicaManager::start(node, controller.clone(), membership.clone(), ownership.clone(), |_| {});
             let replication = Replication::new(replicas.clone());
             control.enter_service().await;
-            replicas.hold(Opened::new()).await;
+            replicas.hold(replicas.open_replicas(replicas.metadata()).await.expect("a disk")).await;
             replication.start();
             nodes.push(Self { control, replicas, disk, _replication: replication });
         }

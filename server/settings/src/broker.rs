@@ -21,6 +21,7 @@ pub struct BrokerConfig {
     pub data_dirs: Vec<PathBuf>,
     /// `None` leaves it to the size of the file system.
     pub disk_reserve_bytes: Option<u64>,
+    pub wal_bytes: u64,
     /// Never empty.
     pub listeners: Vec<Listener>,
     pub http: Address,
@@ -88,6 +89,7 @@ impl BrokerConfig {
             cluster: ClusterConfig::new(&layers, given, node_id)?,
             data_dirs: data_dirs(&layers.get::<String>("log.dirs"))?,
             disk_reserve_bytes: layers.get::<i64>("disk.reserve.bytes").try_into().ok(),
+            wal_bytes: layers.get("disk.wal.bytes"),
             security: SecurityConfig::new(&layers, given, &listeners, http_is_tls)?,
             listeners,
             http,

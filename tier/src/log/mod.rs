@@ -43,7 +43,7 @@ pub use search::FilteredRead;
 use serde::{Deserialize, Serialize};
 use start::{Bounds, LogStart};
 use tierlog_hot::format::{self, Document};
-use tierlog_hot::{Log, LogConfig, LogError};
+use tierlog_hot::{Log, LogConfig, LogError, Unsynced};
 
 use crate::draft::Drafts;
 use crate::journal::{Epoch, Journal};
@@ -345,6 +345,11 @@ impl TieredLog {
             self.hot().finish_checkpoint(&checkpoint);
         }
         Ok(())
+    }
+
+    /// What the write-ahead log must commit to make all of this log durable, if that would do.
+    pub fn unsynced(&self) -> Option<Unsynced> {
+        self.check_usable().ok().and(self.switching.try_lock()).and_then(|_not_moving| self.hot().unsynced())
     }
 
     /// Ends all work on the log, so that its files may be removed. Blocks until disk work under way has ended.

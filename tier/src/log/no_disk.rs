@@ -24,6 +24,10 @@ impl Disk for NoDisk {
         self.open(path)
     }
 
+    fn open_in_place(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
+        self.open(path)
+    }
+
     fn rename(&self, _: &Path, _: &Path) -> io::Result<()> {
         Ok(())
     }
@@ -70,6 +74,10 @@ impl DiskFile for NoFile {
 
     fn append(&self, _: &[u8], _: &[u8]) -> io::Result<()> {
         if self.is_segment { Err(io::ErrorKind::ReadOnlyFilesystem.into()) } else { Ok(()) }
+    }
+
+    fn write_at(&self, bytes: &[u8], _: u64) -> io::Result<()> {
+        self.append(bytes, &[])
     }
 
     fn truncate(&self, _: u64) -> io::Result<()> {

@@ -47,8 +47,6 @@ pub struct Cluster {
     pub has_faulty_starts: bool,
     pub is_restoring: bool,
     pub has_wiped: bool,
-    /// The node that has lost records, until it is in sync again. Today's replicas survive one such loss at a time.
-    pub amnesiac: Option<i32>,
     /// Runs the scenario's own requests.
     operator: Executor,
 }
@@ -67,7 +65,6 @@ impl Cluster {
             has_faulty_starts: false,
             is_restoring: false,
             has_wiped: false,
-            amnesiac: None,
             operator,
         }
     }
@@ -253,10 +250,9 @@ impl Cluster {
         self.machine(node).process = Some(process);
     }
 
-    /// Ends the node's process. It loses power only if the service promises to survive that now.
+    /// Ends the node's process.
     pub fn crash(&mut self, node: i32, loses_power: bool) {
         self.host(node).inspect(faults::check_failed_sync);
-        let loses_power = loses_power && self.may_lose_records(node);
         let event = if loses_power { "power cuts" } else { "kills" };
         self.world.log.note((node, event));
         self.world.log.count(event, 1);
@@ -267,18 +263,5 @@ impl Cluster {
         if loses_power {
             machine.disk = Arc::new(machine.disk.after_power_cut(&mut fastrand::Rng::with_seed(fastrand::u64(..))));
         }
-    }
-
-    /// If so, the node counts as having lost them.
-    pub fn may_lose_records(&mut self, node: i32) -> bool {
-        let is_in_sync = |other: i32| {
-            let server = self.host(other).filter(|host| host.is_serving()).and_then(|host| host.server());
-            let has_all =
-                |it: &tierlog_cluster::PartitionMeta| it.isr.contains(&other) || !it.replicas.contains(&other);
-            server.is_some_and(|server| server.metadata().partitions_by_id().all(|(_, partition)| has_all(partition)))
-        };
-        let may = self.amnesiac.is_none_or(|other| other == node || is_in_sync(other));
-        self.amnesiac = if may { Some(node) } else { self.amnesiac };
-        may
     }
 }

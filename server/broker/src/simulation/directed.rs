@@ -140,6 +140,23 @@ fn a_leader_that_is_cut_off_from_its_peers_lets_its_clients_go() {
 }
 
 #[test]
+fn any_two_of_three_nodes_serve_after_a_power_cut_on_all() {
+    tell(&[3], |world| {
+        let mut cluster = found(world, plan(world, &[]));
+        for step in 0..3 {
+            cluster.await_health();
+            let absent = from(cluster.leader(EVENTS).expect("a leader"))[step];
+            cluster.write(Acks::All);
+            (1..=3).for_each(|node| cluster.crash(node, true));
+            cluster.machine(absent).restart_ms = i64::MAX;
+            cluster.insist(("two nodes take no write", seconds(30)), |client| client.write(0, Acks::All));
+            cluster.heal(Weather::Calm);
+        }
+        cluster.settle();
+    });
+}
+
+#[test]
 fn a_failover_needs_no_bucket() {
     tell(&[3], |world| {
         let mut cluster = found(world, plan(world, &[]));

@@ -111,6 +111,17 @@ impl Host {
         self.before(operation, path, 0).and_then(|()| change()).inspect(|_| self.preempt())
     }
 
+    fn fails_write(&self) -> bool {
+        let mut faults = self.disk_faults.lock();
+        let fails = fastrand::f64() < faults.failing_writes;
+        if fails {
+            faults.has_failed_write = true;
+            self.world.log.count("failed disk writes", 1);
+            self.world.log.note("the write fails");
+        }
+        fails
+    }
+
     /// A change to the disk is about to happen, unless the process dies first.
     fn before(&self, operation: &str, path: &Path, detail: u64) -> io::Result<()> {
         if !self.survives_step() {
@@ -191,6 +202,10 @@ impl Disk for SimulatedDisk {
         Ok(self.wrap(path, self.0.change("create", path, || self.0.disk.open_or_create(path))?))
     }
 
+    fn open_in_place(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
+        self.open(path)
+    }
+
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         self.0.change("rename to", to, || self.0.disk.rename(from, to))
     }
@@ -244,10 +259,7 @@ impl DiskFile for SimulatedFile {
         host.wait_for_disk(Call::Write, &self.path);
         let was_alive = !host.is_dead();
         let mut outcome = host.before("append", &self.path, bytes.len() as u64);
-        if outcome.is_ok() && fastrand::f64() < host.disk_faults.lock().failing_writes {
-            host.disk_faults.lock().has_failed_write = true;
-            host.world.log.count("failed disk writes", 1);
-            host.world.log.note("the append fails");
+        if outcome.is_ok() && host.fails_write() {
             outcome = Err(io::ErrorKind::StorageFull.into());
         }
         match (&outcome, segment_of(&self.path)) {
@@ -261,11 +273,23 @@ impl DiskFile for SimulatedFile {
         outcome.and_then(|()| self.file.append(&bytes, &[])).inspect(|()| host.preempt())
     }
 
+    fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {
+        self.host.change("overwrite", &self.path, || match self.host.fails_write() {
+            // Whole sectors, as a heading needs.
+            true => self
+                .file
+                .write_at(&bytes[..fastrand::usize(..=bytes.len()) / 512 * 512], position)
+                .and(Err(io::ErrorKind::StorageFull.into())),
+            false => self.file.write_at(bytes, position),
+        })
+    }
+
     fn truncate(&self, size: u64) -> io::Result<()> {
         self.host.change("truncate", &self.path, || self.file.truncate(size))
     }
 
     fn sync(&self) -> io::Result<()> {
+        self.host.world.log.count("syncs of a write-ahead log", self.path.to_string_lossy().contains(".wal.").into());
         self.host.sync(&self.path, || self.file.sync())
     }
 

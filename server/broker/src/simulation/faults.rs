@@ -56,7 +56,7 @@ const MIX: &[(Fault, [usize; 2])] = &[
     (Fault::Noise, [2, 8]),
     (Fault::Cut, [1, 12]),
     (Fault::Isolation, [0, 14]),
-    (Fault::KillAll, [0, 2]),
+    (Fault::KillAll, [0, 6]),
     (Fault::Wipe, [0, 5]),
     (Fault::Disaster, [5, 1]),
 ];
@@ -106,7 +106,7 @@ impl Cluster {
                 }
                 world.log.count("isolations", 1);
             }
-            (Fault::KillAll, _) => (1..=world.nodes).for_each(|each| self.crash(each, each == node)),
+            (Fault::KillAll, _) => (1..=world.nodes).for_each(|each| self.crash(each, !one_in(4))),
             (Fault::Wipe, _) => self.wipe(node),
             (Fault::ClockStep, Some(host)) => world.log.count("clock steps", (step_clock(&host) != 0).into()),
             (Fault::FailingWrites | Fault::FailingSync, Some(host)) => trouble_disk(&host, fault),
@@ -128,7 +128,7 @@ impl Cluster {
 
     /// Once in a run, since a second voter without its disk could leave no majority.
     fn wipe(&mut self, node: i32) {
-        if self.plan.survives_lost_disk() && !self.has_wiped && self.may_lose_records(node) {
+        if self.plan.survives_lost_disk() && !self.has_wiped {
             self.crash(node, false);
             let machine = self.machine(node);
             (machine.disk, machine.is_established) = (Arc::default(), false);

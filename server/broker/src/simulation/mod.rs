@@ -67,6 +67,7 @@ const EVENTS: &[&str] = &[
     "preemptions inside disk calls",
     "registered schemas",
     "retries answered as duplicates",
+    "syncs of a write-ahead log",
     "transactions aborted",
     "transactions committed",
     "unpromised records lost",

@@ -45,6 +45,7 @@ impl Plan {
             ("bucket.delete.delay.ms", DELETE_DELAY_MS.to_string()),
             ("bucket.undelete.ms", undelete_ms.to_string()),
             ("disk.reserve.bytes", (SMALL_DISK_BYTES / 4).to_string()),
+            ("disk.wal.bytes", pick(["0", "4000", "4000", "20000", "20000", "200000"]).into()),
             ("transaction.abort.timed.out.transaction.cleanup.interval.ms", "1000".into()),
             ("shutdown.flush.timeout.ms", "2000".into()),
         ];

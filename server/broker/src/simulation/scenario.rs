@@ -109,7 +109,7 @@ impl Cluster {
         self.world.network.heal();
         // Until the others have joined, a cluster has one replica of everything, and one voter.
         self.has_faulty_starts &= !self.world.is_replicated();
-        (self.is_restoring, self.amnesiac) = (true, None);
+        self.is_restoring = true;
         self.run_for(Duration::from_millis(fastrand::u64(..1500)));
         self.heal(Weather::Calm);
         self.await_health();

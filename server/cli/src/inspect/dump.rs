@@ -1,9 +1,13 @@
 //! `tierlog dump`: prints stored files and objects. Damage is shown where it lies, and makes the command fail.
 
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
-use tierlog_hot::checksum;
 use tierlog_hot::format::{self, Document, MAX_DOCUMENT_BYTES};
+use tierlog_hot::{checksum, wal};
 use tierlog_tier::SegmentIndex;
 
 use super::printer::Printer;
@@ -84,6 +88,9 @@ async fn dump(source: &Source, printer: &mut Printer<'_>, with_records: bool) ->
     if !is_document && matches!(extension, "log" | "cut") {
         return segment::dump(source, printer, with_records).await;
     }
+    if wal::FILE_NAMES.contains(&file) {
+        return write_ahead_log(source, printer).await;
+    }
     ensure!(source.size <= MAX_DOCUMENT_BYTES, "{} is too large to be an index or a document", source.name);
     let bytes = source.read(0..source.size).await?;
     // Kafka's indexes count offsets from the one in their name.
@@ -100,6 +107,20 @@ async fn dump(source: &Source, printer: &mut Printer<'_>, with_records: bool) ->
         "metadata" => printer.item("text", &[("text", segment::bytes_value(Some(&bytes)))]),
         _ => bail!("{} is no segment, index or tierlog document, or its start is damaged", source.name),
     }
+}
+
+async fn write_ahead_log(source: &Source, printer: &mut Printer<'_>) -> Result<()> {
+    let heading = source.read(0..wal::HEADING_LEN).await?;
+    documents(heading.split(|&byte| byte == 0).next().unwrap_or_default(), printer)?;
+    let mut printed = Ok(());
+    let read = wal::read_entries(Arc::new(File::open(&source.name)?), Path::new(&source.name), |entry| {
+        let wal::Entry { name, base_offset, position, bytes } = entry;
+        let numbers = [("segment", json!(base_offset)), ("position", json!(position)), ("bytes", json!(bytes.len()))];
+        if printed.is_ok() {
+            printed = printer.item("entry", &[&[("partition", json!(name))], &numbers[..]].concat());
+        }
+    });
+    printed.and_then(|()| Ok(read?))
 }
 
 /// `layout` has the name, the width and the base of each number in an entry.

@@ -4,7 +4,8 @@ mod space;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,9 @@ use tierlog_cluster::quorum::{Member, Store};
 use tierlog_cluster::{Metadata, NodeId, TopicIdPartition, id_text, parse_id};
 use tierlog_hot::disk::{self, Disk, DiskFile, Health, WatchedDisk};
 use tierlog_hot::format::{self, Document};
+use tierlog_hot::wal::Wal;
 use tierlog_hot::{AtPath, LogError};
+use tierlog_tier::DiskLock;
 use tokio::sync::Semaphore;
 use uuid::Uuid;
 
@@ -26,6 +29,8 @@ const PARTITION_FILE: &str = "partition.metadata";
 const PARTITION_FILE_HEAD: &str = "version: 0\ntopic_id: ";
 /// How many partitions of one directory may be syncing, so that a slow disk cannot occupy every thread.
 const CONCURRENT_FLUSHES: usize = 16;
+/// The write-ahead log takes at most one in so many bytes of its file system.
+const WAL_SHARE: u64 = 32;
 
 pub struct DataDir {
     pub path: PathBuf,
@@ -34,7 +39,7 @@ pub struct DataDir {
     /// For lack of space.
     pub refused_writes: AtomicU64,
     pub flush_permits: Arc<Semaphore>,
-
+    pub wal: DiskLock<Wal>,
     gauge: Mutex<space::Gauge>,
     pub health: Arc<Health>,
     disk: Arc<dyn Disk>,
@@ -51,7 +56,7 @@ impl Document for Identity {
     const VERSION: u32 = 1;
 }
 
-/// Locks the directories, and finds the metadata in one of them or begins a new service.
+/// Locks the directories, replays their write-ahead logs, and finds the metadata in one of them or begins a new service.
 pub fn open_data_dirs(
     disk: &Arc<dyn Disk>,
     paths: &[PathBuf],
@@ -110,15 +115,16 @@ impl DataDir {
             )));
         }
         let health = Health::of(&path);
+        let disk = Arc::new(WatchedDisk::new(disk.clone(), vec![health.clone()]));
         Ok(Self {
+            wal: DiskLock::new(Wal::replay(disk.clone(), &path)?),
             path,
             syncs: AtomicU64::new(0),
             sync_micros: AtomicU64::new(0),
             refused_writes: AtomicU64::new(0),
             flush_permits: Semaphore::new(CONCURRENT_FLUSHES).into(),
-
             gauge: Mutex::default(),
-            disk: Arc::new(WatchedDisk::new(disk.clone(), vec![health.clone()])),
+            disk,
             health,
             _lock: lock,
         })
@@ -137,6 +143,25 @@ impl DataDir {
         }
         format::store(&*self.disk, &path, &Identity { cluster_id: cluster_id.into() })?;
         self.path.parent().map_or(Ok(()), |parent| self.disk.sync_dir(parent).at(parent))
+    }
+
+    /// Without it, each partition syncs by itself.
+    pub fn start_wal(&self, bytes: u64) {
+        let most = self.disk.space(&self.path).map_or(u64::MAX, |space| space.total_bytes / WAL_SHARE);
+        if let Err(error) = self.wal.lock().start(bytes.min(most)) {
+            tracing::warn!(%error, "going on without a write-ahead log");
+        }
+    }
+
+    /// Must come before a partition's directory is cut or renamed. Its log must be closed, or moving.
+    pub fn release_partition(&self, path: &Path) -> Result<(), LogError> {
+        let Some(release) = self.wal.lock().plan_release(path)? else { return Ok(()) };
+        release.run().and_then(|()| self.wal.lock().finish_release(&release))
+    }
+
+    pub fn count_sync(&self, took: Duration) {
+        self.syncs.fetch_add(1, Relaxed);
+        self.sync_micros.fetch_add(took.as_micros() as u64, Relaxed);
     }
 
     pub fn partition_path(&self, topic: &str, index: i32) -> PathBuf {
@@ -178,6 +203,7 @@ impl DataDir {
             if self.is_vacant(&new) {
                 self.remove_partition(&new);
             }
+            self.release_partition(&old)?;
             self.disk.rename(&old, &new).at(&new)?;
         }
         Ok(Some(new))
@@ -213,13 +239,14 @@ impl DataDir {
 
     /// The file that names the topic goes last, so that the next start recognises an interrupted removal.
     pub fn remove_partition(&self, path: &Path) {
-        let removal = self.disk.list(path).and_then(|names| {
+        let remove = |names: Vec<String>| {
             let mut contents = names.iter().filter(|name| *name != PARTITION_FILE);
             contents.try_for_each(|name| disk::allow_missing(self.disk.remove_file(&path.join(name))))?;
             self.disk.sync_dir(path)?;
             self.disk.remove_dir_all(path)
-        });
-        if let Err(error) = disk::allow_missing(removal).at(path) {
+        };
+        let removal = || disk::allow_missing(self.disk.list(path).and_then(remove)).at(path);
+        if let Err(error) = self.release_partition(path).and_then(|()| removal()) {
             tracing::warn!(%error, "cannot remove a partition's directory");
         }
     }

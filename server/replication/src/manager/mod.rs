@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use uuid::Uuid;
 
 use crate::changes::ChangeQueue;
-use crate::replica::{Counters, Replica, Shared};
+use crate::replica::{Counters, Replica, Shared, WalWriter};
 use crate::topic::{Topic, Topics, winding_down};
 use crate::write_gate::WriteGate;
 
@@ -84,6 +84,7 @@ impl ReplicaManager {
             node: node.clone(),
             membership,
             write_gate: WriteGate::new(node.clone(), ownership.clone()),
+            wal_writers: node.data_dirs.iter().map(|dir| WalWriter::new(node.clone(), dir.clone())).collect(),
             counters: Counters::default(),
             maintenance: ChangeQueue::default(),
             isr: ChangeQueue::default(),

@@ -38,6 +38,7 @@ impl ReplicaManager {
         let current = self.held.lock().await.opened_under.insert(metadata.clone()).clone();
         let found = blocking(move || {
             this.node.data_dirs.iter().try_for_each(|dir| dir.adopt(&current.cluster_id))?;
+            this.node.data_dirs.iter().for_each(|dir| dir.start_wal(this.node.config().wal_bytes));
             this.find_partition_dirs(&before, &current)
         });
         let (mut recoveries, mut configs) = (Vec::new(), HashMap::new());

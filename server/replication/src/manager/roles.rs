@@ -212,7 +212,7 @@ impl ReplicaManager {
         });
         // What is uploaded, compacted or exported under new settings must be restored with them.
         topic.version = earlier.map_or(topic.version, |earlier| earlier.version);
-        let (min_isr, syncs_always) = (metadata.min_isr(&meta), topic.config.flush_policy == FlushPolicy::Always);
+        let (min_isr, syncs) = (metadata.min_isr(&meta), topic.config.flush_policy != FlushPolicy::Never);
         for (id @ (_, index), placed) in meta.partitions_by_id() {
             let not_leader = || {
                 ApiError::not_leader(match placed.leader {
@@ -228,7 +228,7 @@ impl ReplicaManager {
                 replica.log().undelete(meta.undeletes);
                 let start_offset = replica.log().start_offset();
                 replica.lead(|leadership| leadership.note_start(start_offset));
-                replica.lead(|leadership| leadership.update(placed, min_isr, syncs_always));
+                replica.lead(|leadership| leadership.update(placed, min_isr, syncs));
                 replica.wake_commits();
                 if earlier.and_then(|earlier| earlier.meta.partition(index)) != Some(placed) {
                     replica.note_change();

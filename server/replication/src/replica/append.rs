@@ -131,14 +131,11 @@ impl Replica {
             self.shared.counters.produced_records.fetch_add(batch.header().record_count as u64, Relaxed);
         }
         let is_due = is_sync_due(config, unsynced_records);
-        let is_alone = self.note_append(appended.end_offset, config.flush_policy == FlushPolicy::Never && !is_due);
-        let (syncs, awaits_sync) = match config.flush_policy {
-            FlushPolicy::Always => (true, true),
-            FlushPolicy::Auto => (is_due || is_alone, is_due || (is_alone && acks == Acks::All)),
-            FlushPolicy::Never => (is_due, is_due),
-        };
+        let never_syncs = config.flush_policy == FlushPolicy::Never && !is_due;
+        let syncs = self.note_append(appended.end_offset, never_syncs) || !never_syncs;
+        let awaits_sync = is_due || config.flush_policy == FlushPolicy::Always || (acks == Acks::All && !never_syncs);
         let awaits_commit = acks == Acks::All && self.high_watermark() < appended.end_offset;
-        self.schedule_flush(config, syncs || needs_sealing);
+        self.schedule_flush(config, syncs, needs_sealing);
         Ok(Produced {
             base_offset: appended.base_offset,
             log_append_time: config.log_append_time.then_some(appended.max_timestamp),
@@ -154,16 +151,18 @@ impl Replica {
     pub(crate) fn append_copied(self: &Arc<Self>, config: &TopicConfig, copied: &Copied<'_>) -> Result<(), ApiError> {
         let flushes = self.log.write(|hot| {
             hot.append_copied(copied, &log_config(config), self.shared.node.steady_ms())?;
-            Ok::<_, LogError>(hot.needs_sealing() || is_sync_due(config, hot.end_offset() - hot.synced_offset()))
+            Ok::<_, LogError>((is_sync_due(config, hot.end_offset() - hot.synced_offset()), hot.needs_sealing()))
         });
-        self.schedule_flush(config, flushes??);
+        let (syncs, needs_sealing) = flushes??;
+        self.schedule_flush(config, syncs, needs_sealing);
         Ok(())
     }
 
-    fn schedule_flush(self: &Arc<Self>, config: &TopicConfig, is_due: bool) {
+    fn schedule_flush(self: &Arc<Self>, config: &TopicConfig, syncs: bool, needs_sealing: bool) {
         self.note_change();
         match config.flush_ms {
-            _ if is_due => self.request_flush(false),
+            _ if needs_sealing => self.request_flush(false),
+            _ if syncs => self.request_sync(),
             Some(ms) => self.request_flush_within(Duration::from_millis(ms.unsigned_abs())),
             None => {}
         }

@@ -1,7 +1,7 @@
-//! Group commit.
+//! Making a replica durable: by its directory's `wal_writer`, or by a flush of its own segments.
 //!
-//! At most one flush runs per replica. It covers everything appended before it began; whatever arrives meanwhile
-//! shares the next one.
+//! Bulk writes, rolls and checkpoints need a flush. At most one runs per replica. It covers everything appended before
+//! it began; whatever arrives meanwhile shares the next one.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tierlog_hot::Unsynced;
 use tierlog_tier::{TierError, TieredLog, blocking};
 use tokio::sync::Notify;
 
@@ -19,6 +20,8 @@ pub(super) struct GroupCommit {
     flushed: Mutex<Flushed>,
     flush_news: Notify,
     has_flush_timer: AtomicBool,
+    /// For the write-ahead log.
+    pub is_queued: AtomicBool,
 }
 
 #[derive(Default)]
@@ -44,6 +47,7 @@ impl GroupCommit {
             flushed: flushed.into(),
             flush_news: Notify::new(),
             has_flush_timer: false.into(),
+            is_queued: false.into(),
         }
     }
 
@@ -58,8 +62,12 @@ impl Replica {
         let hot = self.log.hot();
         // A checkpoint implies a sync.
         let checkpoint = wants_checkpoint && (may_sync || !hot.needs_sync()) && hot.needs_checkpoint();
-        if checkpoint || hot.needs_sealing() || (may_sync && hot.needs_sync()) {
+        let (needs_flush, needs_sync) = (checkpoint || hot.needs_sealing(), may_sync && hot.needs_sync());
+        drop(hot);
+        if needs_flush {
             self.request_flush(checkpoint);
+        } else if needs_sync {
+            self.request_sync();
         }
     }
 
@@ -67,7 +75,28 @@ impl Replica {
         !self.log.hot().needs_sync()
     }
 
-    /// Has everything appended so far synced, and closed segments sealed, in the background.
+    /// Has everything appended so far made durable, in the background.
+    pub fn request_sync(self: &Arc<Self>) {
+        if self.group_commit.is_queued.load(SeqCst) {
+            return;
+        }
+        // Only a flush clears the error of a flush.
+        let is_small = self.flush_error().is_none() && self.log.hot().unsynced().is_some_and(|it| !it.is_bulk());
+        let dir = self.data_dir();
+        match self.shared.wal_writers.iter().find(|writer| is_small && Arc::ptr_eq(&writer.dir, &dir)) {
+            Some(_) if self.group_commit.is_queued.swap(true, SeqCst) => {}
+            Some(writer) => writer.push(self),
+            None => self.request_flush(false),
+        }
+    }
+
+    pub(super) fn finish_commit(&self, unsynced: &Unsynced) {
+        self.log.hot().finish_commit(unsynced);
+        self.announce_sync();
+        self.note_change();
+    }
+
+    /// Has everything appended so far synced in its segments, and closed segments sealed, in the background.
     pub fn request_flush(self: &Arc<Self>, checkpoint: bool) {
         let mut requests = self.group_commit.flush_requests.lock();
         requests.next = Some(checkpoint || requests.next == Some(true));
@@ -84,21 +113,21 @@ impl Replica {
                 tokio::time::sleep(delay).await;
                 if let Some(replica) = replica.upgrade() {
                     replica.group_commit.has_flush_timer.store(false, SeqCst);
-                    replica.request_flush(false);
+                    replica.request_sync();
                 }
             });
         }
     }
 
-    /// Waits for a flush that has been requested.
-    pub(super) async fn synced_to(&self, offset: i64) -> Result<(), TierError> {
+    /// Waits for a sync that has been requested.
+    pub(crate) async fn synced_to(&self, offset: i64) -> Result<(), TierError> {
         self.flushed_until(|flushed| flushed.synced_offset >= offset).await
     }
 
     /// Makes the records below `offset` durable.
     pub async fn sync_to(self: &Arc<Self>, offset: i64) -> Result<(), TierError> {
         if self.group_commit.flushed.lock().synced_offset < offset {
-            self.request_flush(false);
+            self.request_sync();
         }
         self.synced_to(offset).await
     }
@@ -161,7 +190,11 @@ impl Replica {
 
     fn flush(&self, checkpoint: bool) {
         let began = tokio::time::Instant::now();
-        let error = self.log.flush(checkpoint, || self.announce_sync(began.elapsed())).err();
+        let on_synced = || {
+            self.data_dir().count_sync(began.elapsed());
+            self.announce_sync();
+        };
+        let error = self.log.flush(checkpoint, on_synced).err();
         if let Some(error @ TierError::Local(_)) = &error {
             self.log_error("cannot flush a partition", error);
         }
@@ -192,14 +225,13 @@ impl Replica {
         self.group_commit.flushed.lock().error.clone()
     }
 
-    fn announce_sync(&self, took: Duration) {
+    fn announce_sync(&self) {
         let synced_offset = self.log.hot().synced_offset();
-        let dir = self.data_dir();
-        dir.syncs.fetch_add(1, SeqCst);
-        dir.sync_micros.fetch_add(took.as_micros() as u64, SeqCst);
         // In this order, a producer that has its acknowledgement can read what it wrote.
         self.lead(|leadership| leadership.note_sync(synced_offset));
-        self.group_commit.flushed.lock().synced_offset = synced_offset;
+        let mut flushed = self.group_commit.flushed.lock();
+        flushed.synced_offset = flushed.synced_offset.max(synced_offset);
+        drop(flushed);
         self.group_commit.flush_news.notify_waiters();
     }
 }

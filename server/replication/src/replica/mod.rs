@@ -8,6 +8,7 @@ mod checkpoint;
 mod flush;
 mod offsets;
 mod verification;
+mod wal_writer;
 mod watermark;
 
 use std::collections::BTreeMap;
@@ -38,6 +39,7 @@ pub use append::{Acks, Produced};
 pub(crate) use checkpoint::CHECKPOINT_FILE;
 pub use offsets::OffsetQuery;
 pub use verification::{Stamp, VerificationGuard};
+pub(crate) use wal_writer::WalWriter;
 
 const ERROR_LOG_PAUSE: Duration = Duration::from_secs(10);
 const VERIFY_PAUSE: Duration = Duration::from_secs(10);
@@ -47,6 +49,7 @@ pub(crate) struct Shared {
     pub node: Arc<NodeContext>,
     pub membership: Arc<Membership>,
     pub write_gate: Arc<WriteGate>,
+    pub wal_writers: Vec<Arc<WalWriter>>,
     pub counters: Counters,
     pub maintenance: ChangeQueue,
     pub isr: ChangeQueue,

@@ -143,7 +143,7 @@ impl Replica {
     pub(super) fn note_append(&self, end_offset: i64, counts_as_durable: bool) -> bool {
         let noted = self.lead(|leadership| {
             leadership.note_own(end_offset, if counts_as_durable { end_offset } else { 0 });
-            (leadership.needs_own_sync(), leadership.has_followers())
+            (leadership.awaits_own_sync(), leadership.has_followers())
         });
         let (needs_own_sync, has_followers) = noted.unwrap_or((true, false));
         if has_followers {

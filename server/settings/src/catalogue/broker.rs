@@ -17,6 +17,9 @@ pub(super) static SETTINGS: &[Setting] = &[
     effective("disk.reserve.bytes", Long, "Free space in each data directory that client writes may not use.")
         .default("-1")
         .min(-1),
+    effective("disk.wal.bytes", Long, "The most that each data directory's write-ahead log takes.")
+        .default("536870912")
+        .min(0),
     effective("listeners", List, "Where Kafka clients connect.")
         .default("PLAINTEXT://127.0.0.1:9092")
         .rule(Rule::Endpoint),
