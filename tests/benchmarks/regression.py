@@ -47,7 +47,7 @@ def _one_node(plan: Plan, binaries: Binaries, results: Results, is_default: bool
             throughput.measure(server, "warm", megabytes, "none")
         for number in plan.rounds(f"{prefix}one node"):
             for column in _in_turn(servers, number):
-                server, samples = servers[column], {}
+                server, samples = servers[column], dict[str, float]()
                 for codec in throughput.PRODUCE:
                     samples |= throughput.measure(server, f"{codec}{number}", megabytes, codec)
                 for index, load in enumerate(small.WORKLOADS[: None if is_default else 2]):

@@ -1,5 +1,6 @@
 """Nodes that fail without dying: cut off from their peers, or on a disk that hangs or rots."""
 
+import os
 import signal
 import socket
 import sys
@@ -12,7 +13,7 @@ from harness.batches import batch
 from harness.disks import PretendDisk
 from harness.errors import Error
 from harness.events import events
-from harness.raw import checked, produce_request
+from harness.raw import checked, fetch_request, produce_request
 from harness.registry import Registry, avro
 from harness.routed import Routed
 from harness.server import HttpError
@@ -82,15 +83,81 @@ def test_hanging_writes_stall_nothing_else_and_end_in_a_failover(new_cluster):
     node.post("/v1/flush")
     with disk.hanging("write"), ExitStack() as stack:
         # More than there are threads for the network.
-        for index in range(12):
-            request = produce_request(topic, batch(EVENTS[:1]), index)
-            stack.enter_context(node.connect()).send("Produce", 9, **request)
+        writers = [stack.enter_context(node.connect()) for _ in range(12)]
+        for index, writer in enumerate(writers):
+            writer.send("Produce", 9, **produce_request(topic, batch(EVENTS[:1]), index))
         with node.connect() as client:
             assert client.read(topic)[:20] == EVENTS[:20]
         wait_until(lambda: cluster.placement(topic, seen_by=2)["leader_id"] == 2, "a failover", 90)
         wait_until(lambda: "has not returned" in node.logs(), "the directory to go offline")
+        for writer in writers:
+            with pytest.raises(ConnectionError):
+                writer.receive()
         cluster.raw.append(topic, EVENTS[20:])
         assert cluster.raw.read(topic) == EVENTS
+        os.kill(node.pid, signal.SIGTERM)
+        wait_until(lambda: not node.running, "the node to stop", 60)
+
+
+@linux
+def test_a_second_signal_ends_a_stop_that_waits_for_the_disk(new_server):
+    server = new_server()
+    disk = PretendDisk(server)
+    topic = server.start().raw.create_topic()
+    server.raw.append(topic, EVENTS)
+    with disk.hanging("write"), server.connect() as writer:
+        writer.send("Produce", 9, **produce_request(topic, batch(EVENTS)))
+        wait_until(lambda: server.metric("tierlog_requests_total", api="Produce") > 6, "the write")
+        os.kill(server.pid, signal.SIGTERM)
+        wait_until(lambda: unreadiness(server), "the stop to begin")
+        os.kill(server.pid, signal.SIGTERM)
+        wait_until(lambda: not server.running, "the server to end")
+    assert server.status == 75
+
+
+def with_two_disks(cluster):
+    """Node 1 leads a partition on its first disk, and one on its second, which is in trouble."""
+    cluster[1].data_dirs.append(cluster[1].directory / "second")
+    cluster[1].data_dirs[1].mkdir()
+    disk = PretendDisk(cluster[1], index=1)
+    cluster.start().wait_whole().create_topic("t", [[1, 2, 3]] * 2)
+    indexes = sorted(range(2), key=lambda it: "second" in str(cluster[1].partition_dir("t", it)))
+    for index in indexes:
+        cluster.raw.append("t", EVENTS[:20], index)
+    return disk, *indexes
+
+
+@linux
+def test_fetches_that_hang_stall_no_other_disk_and_end_in_a_failover(new_cluster):
+    cluster = new_cluster(STAY)
+    (disk, sound, stuck), node = with_two_disks(cluster), cluster[1]
+    with disk.hanging("send"), ExitStack() as stack:
+        # More than there are threads for the network.
+        for _ in range(os.cpu_count() + 2):
+            stack.enter_context(node.connect()).send("Fetch", 12, **fetch_request("t", {stuck: 0}))
+
+        def is_offline():
+            node.raw.append("t", EVENTS[:1], sound)
+            return "has not returned" in node.logs()
+
+        wait_until(is_offline, "the directory to go offline", 90, 0.2)
+        wait_until(lambda: cluster.placement("t", stuck, seen_by=2)["leader_id"] == 2, "a failover")
+        assert cluster.placement("t", sound)["leader_id"] == 1
+
+
+@linux
+def test_a_change_that_waits_for_one_disk_holds_up_no_copying_from_another(new_cluster):
+    cluster = new_cluster(STAY)
+    (disk, sound, _), node = with_two_disks(cluster), cluster[1]
+    with disk.hanging("sync"), cluster[2].connect() as admin:
+        wanted = {"name": "new", "num_partitions": 8, "replication_factor": 3}
+        admin.send("CreateTopics", 5, topics=[wanted], timeout_ms=60_000)
+        wait_until(lambda: any(node.data_dirs[1].glob("new-*")), "the change to reach the disk")
+        wait_until(
+            lambda: not cluster[3].raw.metadata("new")["error_code"], "the others to have it"
+        )
+        node.raw.append("t", EVENTS, sound)
+        assert "has not returned" not in node.logs()
 
 
 @linux

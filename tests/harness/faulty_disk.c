@@ -1,7 +1,7 @@
 /* Preloaded into a server, makes the directory $FAULTY_DISK_DIR look like a disk in trouble, without root:
  * a file system of $FAULTY_DISK_BYTES, on which syncs fail while the file $FAULTY_DISK_BROKEN exists.
  * While the file $FAULTY_DISK_ABSURD exists, reads claim more bytes than were asked for.
- * While the file $FAULTY_DISK_HANGING.write or $FAULTY_DISK_HANGING.sync exists, such calls do not return. */
+ * While the file $FAULTY_DISK_HANGING.write, .sync or .send exists, such calls do not return. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -56,6 +56,12 @@ ssize_t writev(int fd, const struct iovec *parts, int count) {
     hang("write", fd);
     ssize_t (*real)(int, const struct iovec *, int) = dlsym(RTLD_NEXT, "writev");
     return real(fd, parts, count);
+}
+
+ssize_t sendfile(int socket, int fd, off_t *position, size_t length) {
+    hang("send", fd);
+    ssize_t (*real)(int, int, off_t *, size_t) = dlsym(RTLD_NEXT, "sendfile");
+    return real(socket, fd, position, length);
 }
 
 static int sync_unless_broken(const char *name, int fd) {

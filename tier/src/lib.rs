@@ -33,7 +33,7 @@ pub use log::{
     Base, FilteredRead, History, LocalRetention, LogCopy, Mismatch, Read, Records, Retention, Status, TieredLog,
 };
 pub use segment::{Compression, NewSegment, SegmentEnd, SegmentIndex, SegmentWriter};
-pub use stall::{DiskLock, has_inline_writes};
+pub use stall::{DiskLock, call_inline, has_inline_calls};
 pub use stranded::{Comparison, Divergence, EpochSpan, LocalLog, LocalTopic, Tail};
 use tierlog_hot::Clock;
 use tierlog_hot::disk::Disk;

@@ -1,8 +1,8 @@
 //! Keeps a stalled disk from occupying the threads that serve everything else.
 //!
-//! An append only copies into the page cache, so it runs on the calling thread: a hand-over would cost more than the
-//! write. But the kernel may hold it up for as long as the disk likes. So one worker of the runtime is always kept out
-//! of such writes, and whoever has to wait behind one first passes its worker's tasks to another thread.
+//! An append only copies into the page cache, and `sendfile` out of it, so they run on the calling thread: a hand-over
+//! would cost more. But the kernel may hold them up for as long as the disk likes. So one worker of the runtime is always
+//! kept out of such calls, and whoever has to wait behind one first passes its worker's tasks to another thread.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -13,19 +13,20 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 /// Longer than a healthy write holds a lock.
 const BRIEF_WAIT: Duration = Duration::from_millis(5);
 
-static INLINE_WRITES: AtomicUsize = AtomicUsize::new(0);
+static INLINE_CALLS: AtomicUsize = AtomicUsize::new(0);
 
-pub(crate) fn write_inline<T>(write: impl FnOnce() -> T) -> T {
-    let others = INLINE_WRITES.fetch_add(1, Relaxed);
+/// Runs a disk call that normally does not wait.
+pub fn call_inline<T>(call: impl FnOnce() -> T) -> T {
+    let others = INLINE_CALLS.fetch_add(1, Relaxed);
     let leaves_a_worker = others == 0 || Handle::try_current().is_ok_and(|it| others + 1 < it.metrics().num_workers());
-    let outcome = if leaves_a_worker { write() } else { off_worker(write) };
-    INLINE_WRITES.fetch_sub(1, Relaxed);
+    let outcome = if leaves_a_worker { call() } else { off_worker(call) };
+    INLINE_CALLS.fetch_sub(1, Relaxed);
     outcome
 }
 
 /// Whether a worker may be stalled. It may have been the one that polls the sockets, and only a new task wakes another.
-pub fn has_inline_writes() -> bool {
-    INLINE_WRITES.load(Relaxed) > 0 && has_workers()
+pub fn has_inline_calls() -> bool {
+    INLINE_CALLS.load(Relaxed) > 0 && has_workers()
 }
 
 /// A lock that is held across disk calls, and so for as long as the disk likes.

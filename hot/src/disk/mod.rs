@@ -7,10 +7,13 @@ mod watched;
 use std::fmt::Debug;
 use std::io;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
 
-pub use os::{exit_at_once, lower_thread_priority, raise_open_file_limit, send_file, set_corked, tune_allocator};
+pub use os::{
+    exit_at_once, lower_thread_priority, raise_open_file_limit, set_corked, shut_down_socket, tune_allocator,
+};
 pub use real::RealDisk;
 pub use watched::{Health, WatchedDisk};
 
@@ -52,8 +55,10 @@ pub trait DiskFile: Debug + Send + Sync {
     fn sync(&self) -> io::Result<()>;
     /// Takes an exclusive lock that lasts as long as this handle, or returns false.
     fn try_lock(&self) -> io::Result<bool>;
-    /// The operating system's file, if there is one to `sendfile` from.
-    fn os_file(&self) -> Option<&std::fs::File>;
+    /// Sends part of `range` to a socket, and returns how much.
+    fn send_to(&self, _socket: BorrowedFd<'_>, _range: Range<u64>) -> io::Result<usize> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 #[derive(Debug, Clone, Copy)]

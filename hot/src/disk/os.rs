@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 
 #[cfg(target_os = "linux")]
 pub use linux::*;
@@ -19,6 +19,12 @@ use super::Space;
 pub fn exit_at_once(status: u8) -> ! {
     // SAFETY: it has no preconditions.
     unsafe { libc::_exit(status.into()) }
+}
+
+/// Ends a connection whose owner cannot. The caller sees to it that the descriptor is still that socket's.
+pub fn shut_down_socket(socket: RawFd) {
+    // SAFETY: the call takes no pointer, and leaves the descriptor open.
+    unsafe { libc::shutdown(socket, libc::SHUT_RDWR) };
 }
 
 #[allow(clippy::unnecessary_cast, reason = "the fields' widths differ between systems")]

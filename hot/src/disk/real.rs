@@ -1,6 +1,7 @@
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, IoSlice, Write};
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -114,7 +115,7 @@ impl DiskFile for File {
         }
     }
 
-    fn os_file(&self) -> Option<&File> {
-        Some(self)
+    fn send_to(&self, socket: BorrowedFd<'_>, range: Range<u64>) -> io::Result<usize> {
+        os::send_file(socket, self, range)
     }
 }

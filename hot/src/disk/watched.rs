@@ -5,6 +5,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
@@ -41,6 +42,11 @@ impl Health {
         self.generation.store(older, SeqCst);
         self.stalled_ticks.store(0, SeqCst);
         0
+    }
+
+    /// Whether a call has been under way for several ticks.
+    pub fn is_stalled(&self) -> bool {
+        self.stalled_ticks.load(SeqCst) >= 4
     }
 
     /// Takes the directory offline. `cause` completes "since".
@@ -171,7 +177,7 @@ impl Disk for WatchedDisk {
     }
 
     fn space(&self, dir: &Path) -> io::Result<Space> {
-        self.disk.space(dir)
+        self.read(dir, || self.disk.space(dir))
     }
 }
 
@@ -223,8 +229,8 @@ impl DiskFile for WatchedFile {
         self.file.try_lock()
     }
 
-    fn os_file(&self) -> Option<&std::fs::File> {
-        self.file.os_file()
+    fn send_to(&self, socket: BorrowedFd<'_>, range: Range<u64>) -> io::Result<usize> {
+        self.health.timed(|| self.file.send_to(socket, range))
     }
 }
 

@@ -2,13 +2,13 @@
 //!
 //! After a power cut, each file keeps its synced bytes and any prefix of the rest, possibly garbled, and each overwritten
 //! sector is old or new; each name that changed since its directory was synced has its old meaning or its new one.
-//! Directories themselves are durable.
+//! The latest renames of directories may be undone, unless their parent was synced or a directory made or removed since.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -25,6 +25,7 @@ type Dirs = BTreeMap<OsString, Dir>;
 #[derive(Debug, Default)]
 pub struct MemoryDisk {
     dirs: Mutex<Dirs>,
+    unsynced_renames: Mutex<Vec<(PathBuf, PathBuf)>>,
     meter: Arc<Meter>,
 }
 
@@ -96,7 +97,15 @@ impl MemoryDisk {
             }
             survivor.dirs.lock().insert(path.clone(), Dir { current: files.clone(), durable: files });
         }
+        for (from, to) in self.unsynced_renames.lock().iter().rev().take_while(|_| rng.bool()) {
+            survivor.rename(to, from).expect("a directory");
+        }
+        survivor.unsynced_renames.lock().clear();
         survivor
+    }
+
+    fn settle_renames_in(&self, parent: Option<&Path>) {
+        self.unsynced_renames.lock().retain(|(_, to)| to.parent() != parent);
     }
 
     fn file(&self, path: &Path) -> io::Result<Arc<MemoryFile>> {
@@ -148,6 +157,7 @@ impl Disk for MemoryDisk {
                 Err(_) => path,
             };
             *dirs = std::mem::take(dirs).into_iter().map(|(path, dir)| (moved(path), dir)).collect();
+            self.unsynced_renames.lock().push((from.into(), to.into()));
             return Ok(());
         }
         let file = beside(dirs, from).map(|(files, name)| files.remove(name))?.ok_or(io::ErrorKind::NotFound)?;
@@ -160,11 +170,13 @@ impl Disk for MemoryDisk {
     }
 
     fn create_dir_all(&self, path: &Path) -> io::Result<()> {
+        self.settle_renames_in(path.parent());
         path.ancestors().for_each(|dir| _ = self.dirs.lock().entry(key(dir).into()).or_default());
         Ok(())
     }
 
     fn remove_dir_all(&self, dir: &Path) -> io::Result<()> {
+        self.settle_renames_in(dir.parent());
         self.dirs.lock().retain(|path, _| !Path::new(path).starts_with(dir));
         Ok(())
     }
@@ -177,6 +189,7 @@ impl Disk for MemoryDisk {
     }
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        self.settle_renames_in(Some(dir));
         if let Some(Dir { current, durable }) = self.dirs.lock().get_mut(key(dir)) {
             durable.clone_from(current);
         }
@@ -251,9 +264,5 @@ impl DiskFile for MemoryFile {
 
     fn try_lock(&self) -> io::Result<bool> {
         Ok(true)
-    }
-
-    fn os_file(&self) -> Option<&std::fs::File> {
-        None
     }
 }

@@ -230,10 +230,10 @@ impl Broker {
         topics: &[Arc<Topic>],
         work: fn(&TieredLog) -> Result<(), TierError>,
     ) -> Result<(), TierError> {
-        let logs = topics.iter().flat_map(|topic| topic.replicas()).map(|partition| partition.log().clone());
-        let logs: Vec<_> = logs.filter(|log| !log.is_bucket_reader()).collect();
-        let outcomes =
-            futures::stream::iter(logs).map(|log| blocking(move || log.check_usable().and_then(|()| work(&log))));
+        let replicas = topics.iter().flat_map(|topic| topic.replicas()).filter(|it| !it.log().is_bucket_reader());
+        let logs = Vec::from_iter(replicas.map(|replica| (replica.data_dir(), replica.log().clone())));
+        let outcomes = futures::stream::iter(logs)
+            .map(|(dir, log)| async move { dir.run(move || log.check_usable().and_then(|()| work(&log))).await });
         outcomes.buffer_unordered(PARALLEL_PARTITIONS).fold(Ok(()), |first, next| async { first.and(next) }).await
     }
 }

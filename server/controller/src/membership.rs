@@ -283,7 +283,7 @@ impl Membership {
             self.controller.request(&request, DEPARTURE_TIMEOUT, Duration::ZERO).await.ok();
         }
         // Raft may be waiting for a disk that hangs.
-        if self.node.data_dirs.iter().all(|dir| dir.failure().is_none()) {
+        if !self.node.has_offline_dir() {
             self.controller.shut_down().await;
             if is_clean {
                 blocking(move || store.note_clean_stop(incarnation)).await.ok();

@@ -72,6 +72,10 @@ impl ClockFile {
 
     /// A failure only makes the next start take longer to believe its clock.
     pub async fn save(self: &Arc<Self>) {
+        // An earlier write may be stuck there.
+        if self.node.data_dirs[0].failure().is_some() {
+            return;
+        }
         let this = self.clone();
         let saving = blocking(move || {
             let (_file, believed_ms) = (this.file.lock(), this.node.tier.clock_guard.believed_ms());

@@ -133,6 +133,10 @@ impl NodeContext {
         self.store.state().is_cluster()
     }
 
+    pub fn has_offline_dir(&self) -> bool {
+        self.data_dirs.iter().any(|dir| dir.failure().is_some())
+    }
+
     pub fn is_read_replica(&self) -> bool {
         self.is_read_replica
     }

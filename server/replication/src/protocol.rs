@@ -74,6 +74,8 @@ pub(crate) struct ReplicaFetch {
 
 impl PeerCall for ReplicaFetch {
     const NAME: &'static str = "replica-fetch";
+    /// Leader epochs settle it for each partition, so a change that waits for one disk holds up no copying.
+    const NEEDS_METADATA: bool = false;
     type Reply = Vec<(TopicIdPartition, PartitionResponse)>;
 }
 
@@ -87,6 +89,7 @@ pub(crate) struct PositionReport {
 
 impl PeerCall for PositionReport {
     const NAME: &'static str = "positions";
+    const NEEDS_METADATA: bool = false;
     type Reply = ();
 }
 

@@ -2,8 +2,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tierlog_cluster::NodeId;
-use tierlog_hot::disk::Disk;
+use tierlog_cluster::{Command, NodeId};
+use tierlog_hot::disk::{self, Disk};
+use tierlog_hot::testing::records_in;
+use tierlog_hot::wal::Wal;
 use tierlog_node::testing::{World, within};
 use tierlog_tier::TierError;
 use tierlog_wire::ResponseError;
@@ -127,4 +129,22 @@ async fn a_follower_goes_on_copying_after_a_move_to_another_directory() {
     }
     assert_eq!((follower.replica().end_offset(), isr(&leader).len()), (11, 3));
     assert_eq!(follower.replica().data_dir().path, Path::new("/b"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_acknowledged_after_a_rename_outlives_a_power_cut() {
+    let node = one_replica(&[]).await;
+    node.write("before").await.unwrap();
+    let id = node.replicas.topic(TOPIC).unwrap().id;
+    let undeletion = Command::UndeleteTopic { id, name: TOPIC.into(), replaces_at_ms: None };
+    for command in [Command::SoftDeleteTopic { name: TOPIC.into(), at_ms: 1 }, undeletion] {
+        node.control.controller.commit(command).await.unwrap();
+    }
+    node.write("after").await.unwrap();
+    for seed in 0..20 {
+        let disk = Arc::new(node.disk.after_power_cut(&mut fastrand::Rng::with_seed(seed)));
+        Wal::replay(disk.clone(), Path::new("/data")).unwrap();
+        let segment = disk::read(&*disk, Path::new("/data/events-0/00000000000000000000.log"), u64::MAX).unwrap();
+        assert_eq!(records_in(&segment).len(), 2);
+    }
 }

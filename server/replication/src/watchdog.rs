@@ -18,7 +18,7 @@ pub(crate) async fn run(replicas: Arc<ReplicaManager>) {
     let mut is_offline = vec![false; node.data_dirs.len()];
     loop {
         sleep(TICK).await;
-        if tierlog_tier::has_inline_writes() {
+        if tierlog_tier::has_inline_calls() {
             node.spawn(Pool::Network, async {});
         }
         for (dir, is_offline) in node.data_dirs.iter().zip(&mut is_offline) {

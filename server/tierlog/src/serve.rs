@@ -16,6 +16,7 @@ use tierlog_settings::{Address, Listener, Protocol, Settings, Sources};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
 
 use crate::net::{self, Tls};
 use crate::panics::FatalPanics;
@@ -132,7 +133,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     disk::raise_open_file_limit();
 
-    // One more than there are cores, since one is always kept out of writes that may stall.
+    // One more than there are cores, since one is always kept out of disk calls that may stall.
     let workers = std::thread::available_parallelism().map_or(1, usize::from) + 1;
     let (control, network) =
         (runtime("control").worker_threads(1).build()?, runtime("network").worker_threads(workers).build()?);
@@ -207,16 +208,34 @@ async fn serve(mode: Mode, mut settings: Settings, runtimes: Runtimes) -> anyhow
     let server = Arc::new(kafka::Server::new(broker.clone(), tls, peers));
     tokio::spawn(net::http::serve(server.clone(), http_listener, http::routes(server.clone())));
     announce(&broker);
+    let stop_asked = Notify::new();
+    let second_signal = async {
+        stop_signal().await;
+        stop_asked.notify_one();
+        stop_signal().await;
+    };
+    tokio::select! {
+        outcome = serve_and_stop(&server, kafka_listeners, &stop_asked) => outcome,
+        () = second_signal => cut_short("a second signal cut the stop short"),
+    }
+}
+
+async fn serve_and_stop(
+    server: &Arc<kafka::Server>,
+    listeners: Vec<TcpListener>,
+    stop_asked: &Notify,
+) -> anyhow::Result<()> {
+    let broker = &server.broker;
     let serving = async {
         tokio::select! {
-            () = stop_signal() => {}
+            () = stop_asked.notified() => {}
             failure = broker.node.failed() => return Some(failure),
         }
         server.is_stopping.store(true, Ordering::Relaxed);
         broker.hand_over().await;
         None
     };
-    match server.serve_until(kafka_listeners, serving).await {
+    match server.serve_until(listeners, serving).await {
         Some(reason) if broker.membership.has_retired() => {
             tracing::info!("{reason}");
             tokio::time::sleep(LAST_ANSWER).await;
@@ -226,15 +245,12 @@ async fn serve(mode: Mode, mut settings: Settings, runtimes: Runtimes) -> anyhow
         None => {}
     }
     tracing::info!("stopping; signal again to stop without waiting for the bucket");
-    let outcome = tokio::select! {
-        stopped = broker.stop() => match stopped {
-            Ok(stopped) => stopped.upload_failure.map_or(Ok(()), |reason| Err(NotUploaded(reason).into())),
-            Err(failure) => return Err(broker.explain_failure(failure).await.into()),
-        },
-        () = stop_signal() => cut_short("a second signal cut the stop short"),
+    let stopped = match broker.stop().await {
+        Ok(stopped) => stopped,
+        Err(failure) => return Err(broker.explain_failure(failure).await.into()),
     };
     tracing::info!("stopped");
-    outcome
+    stopped.upload_failure.map_or(Ok(()), |reason| Err(NotUploaded(reason).into()))
 }
 
 /// A stop after which the disk may hold records that the bucket lacks.

@@ -271,7 +271,7 @@ impl TieredLog {
         if self.refuses_writes.load(SeqCst) {
             return Err(TierError::Closed);
         }
-        Ok(stall::write_inline(|| append(&mut self.hot())))
+        Ok(stall::call_inline(|| append(&mut self.hot())))
     }
 
     /// The first step of closing: nothing is appended once this returns, but the log can still be flushed. Blocks.

@@ -91,8 +91,4 @@ impl DiskFile for NoFile {
     fn try_lock(&self) -> io::Result<bool> {
         Ok(true)
     }
-
-    fn os_file(&self) -> Option<&std::fs::File> {
-        None
-    }
 }

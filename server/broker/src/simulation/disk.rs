@@ -296,8 +296,4 @@ impl DiskFile for SimulatedFile {
     fn try_lock(&self) -> io::Result<bool> {
         self.file.try_lock()
     }
-
-    fn os_file(&self) -> Option<&std::fs::File> {
-        None
-    }
 }

@@ -1,4 +1,4 @@
-//! The data directories: their locks, whose they are, and the partition directories in them. Everything here blocks.
+//! The data directories: their locks, whose they are, and the partition directories in them. All that is not `async` blocks.
 
 mod space;
 
@@ -15,7 +15,7 @@ use tierlog_hot::disk::{self, Disk, DiskFile, Health, WatchedDisk};
 use tierlog_hot::format::{self, Document};
 use tierlog_hot::wal::Wal;
 use tierlog_hot::{AtPath, LogError};
-use tierlog_tier::DiskLock;
+use tierlog_tier::{DiskLock, TierError, blocking};
 use tokio::sync::Semaphore;
 use uuid::Uuid;
 
@@ -31,6 +31,7 @@ const PARTITION_FILE_HEAD: &str = "version: 0\ntopic_id: ";
 const CONCURRENT_FLUSHES: usize = 16;
 /// The write-ahead log takes at most one in so many bytes of its file system.
 const WAL_SHARE: u64 = 32;
+const FAILURE_CHECK: Duration = Duration::from_secs(1);
 
 pub struct DataDir {
     pub path: PathBuf,
@@ -135,6 +136,22 @@ impl DataDir {
         self.health.failure()
     }
 
+    /// Runs blocking `work` here, and stops waiting for it once the directory is offline: its disk may never answer.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, TierError> + Send + 'static,
+    ) -> Result<T, TierError> {
+        let mut outcome = std::pin::pin!(blocking(work));
+        loop {
+            if let Some(reason) = self.failure() {
+                return Err(TierError::Refused(reason.into()));
+            }
+            if let Ok(outcome) = tokio::time::timeout(FAILURE_CHECK, &mut outcome).await {
+                return outcome;
+            }
+        }
+    }
+
     /// Marks the directory as this service's.
     pub fn adopt(&self, cluster_id: &str) -> Result<(), LogError> {
         let path = self.path.join(IDENTITY_FILE);
@@ -187,7 +204,7 @@ impl DataDir {
         parse_id(str::from_utf8(&bytes).ok()?.strip_prefix(PARTITION_FILE_HEAD)?)
     }
 
-    /// Returns the new path, if the partition's directory is here.
+    /// Returns the new path, if the partition's directory is here. The caller syncs this directory before any append.
     pub fn rename_partition(
         &self,
         (id, index): TopicIdPartition,

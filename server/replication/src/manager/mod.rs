@@ -8,17 +8,16 @@ mod roles;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::StreamExt;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use tierlog_cluster::{LogEnd, Metadata, TopicIdPartition, TopicMeta};
 use tierlog_controller::{Controller, LogEnds, Membership, Ownership};
-use tierlog_node::{ApiError, DataDir, NodeContext, Watched, amortized_pause, is_internal, kept_on_disk};
+use tierlog_node::{ApiError, NodeContext, Watched, amortized_pause, is_internal, kept_on_disk};
 use tierlog_settings::{Dynamic, Overrides, Settings, TopicConfig};
-use tierlog_tier::{TierError, TieredLog, blocking, joined};
+use tierlog_tier::{TierError, TieredLog, joined};
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until};
 use uuid::Uuid;
 
 use crate::changes::ChangeQueue;
@@ -33,7 +32,6 @@ pub use opening::{Opened, offline};
 
 /// Replicas whose directories are worked on at once.
 pub const PARALLEL_PARTITIONS: usize = 16;
-const DISK_CHECK: Duration = Duration::from_secs(1);
 
 pub struct ReplicaManager {
     pub node: Arc<NodeContext>,
@@ -162,7 +160,7 @@ impl ReplicaManager {
             let is_current = matches!(held.replicas.get(&old.id), Some(Ok(current)) if Arc::ptr_eq(current, &old));
             if is_current && held.is_open && old.log().check_usable().is_ok() {
                 let (node, replaced) = (this.node.clone(), old.clone());
-                let next = on_disk(&old.data_dir(), move || succeed(&node, &replaced)).await;
+                let next = old.data_dir().run(move || succeed(&node, &replaced)).await;
                 held.replicas
                     .insert(old.id, next.map(Arc::new).map_err(|error| offline(old.topic_name(), old.index, error)));
                 held.stale.insert(old.id.0);
@@ -334,20 +332,4 @@ fn config_of(settings: &Settings, dynamic: &Dynamic, name: &str, overrides: &Ove
 /// The outcomes of `work`, in order, of which only so much runs at once.
 async fn in_parallel<T>(work: Vec<impl Future<Output = T>>) -> Vec<T> {
     futures::stream::iter(work).buffered(PARALLEL_PARTITIONS).collect().await
-}
-
-/// Runs blocking `work` in `dir`, and stops waiting for it once that is offline: its disk may never answer.
-async fn on_disk<T: Send + 'static>(
-    dir: &DataDir,
-    work: impl FnOnce() -> Result<T, TierError> + Send + 'static,
-) -> Result<T, TierError> {
-    let mut outcome = std::pin::pin!(blocking(work));
-    loop {
-        if let Some(reason) = dir.failure() {
-            return Err(TierError::Refused(reason.into()));
-        }
-        if let Ok(outcome) = timeout(DISK_CHECK, &mut outcome).await {
-            return outcome;
-        }
-    }
 }

@@ -11,7 +11,7 @@ use tierlog_tier::{Folder, History, TierError, TieredLog, blocking};
 use tierlog_wire::ResponseError;
 use uuid::Uuid;
 
-use super::{ReplicaManager, Slot, in_parallel, on_disk};
+use super::{ReplicaManager, Slot, in_parallel};
 use crate::directories::{finish_moves, follow_renames};
 use crate::replica::Replica;
 use crate::topic::log_config;
@@ -72,6 +72,8 @@ impl ReplicaManager {
                 }
             }
             follow_renames(dir, metadata)?;
+            // Also for what a killed process has created or renamed.
+            dir.sync().or_else(|error| dir.failure().map(drop).ok_or(error))?;
             for (topic, index) in dir.list_partitions()? {
                 let path = dir.partition_path(&topic, index);
                 let live = metadata.topics.get(&topic).filter(|meta| dir.belongs_to(&path, meta.id));
@@ -137,13 +139,15 @@ impl ReplicaManager {
         let loads =
             loads.0.get_or_insert_with(|| if dirs.len() > 1 { dirs.iter().map(count).collect() } else { vec![0] });
         let best = (0..dirs.len())
-            .min_by_key(|&at| (dirs[at].failure().is_some(), dirs[at].is_full(), loads[at]))
+            .min_by_key(|&at| {
+                (dirs[at].failure().is_some(), dirs[at].health.is_stalled(), dirs[at].is_full(), loads[at])
+            })
             .unwrap_or(0);
         loads[best] += 1;
         dirs[best].clone()
     }
 
-    /// Creates an empty replica. The caller [syncs](Self::sync_dirs) the data directory.
+    /// Creates an empty replica. The caller [syncs](Self::sync_names) its name.
     pub(super) async fn create_replica(
         &self,
         topic: &str,
@@ -152,23 +156,33 @@ impl ReplicaManager {
         dir: Arc<DataDir>,
     ) -> Result<Arc<Replica>, TierError> {
         let (shared, topic) = (self.shared.clone(), topic.to_owned());
-        on_disk(&dir.clone(), move || {
-            let path = dir.partition_path(&topic, id.1);
-            dir.create_partition(&path, id.0)?;
-            let log = TieredLog::create(shared.node.tier.clone(), &path, folder, None)?;
-            Ok(Replica::new(shared, &topic, id, -1, log, dir).into())
-        })
-        .await
+        dir.clone()
+            .run(move || {
+                let path = dir.partition_path(&topic, id.1);
+                dir.create_partition(&path, id.0)?;
+                let log = TieredLog::create(shared.node.tier.clone(), &path, folder, None)?;
+                Ok(Replica::new(shared, &topic, id, -1, log, dir).into())
+            })
+            .await
     }
 
-    /// A failure takes that data directory offline.
-    pub(super) async fn sync_dirs(&self) -> Result<(), TierError> {
-        let mut outcome = Ok(());
-        for dir in self.node.data_dirs.iter().filter(|dir| dir.failure().is_none()) {
-            let synced = dir.clone();
-            outcome = outcome.and(on_disk(dir, move || Ok(synced.sync()?)).await);
+    /// Makes the names of these replicas' directories durable, since the write-ahead log knows them by those. Returns
+    /// how that went for any one of them.
+    pub(super) async fn sync_names(
+        &self,
+        replicas: &[&Arc<Replica>],
+    ) -> impl Fn(&Replica) -> Result<(), TierError> + use<> {
+        let mut failures = Vec::new();
+        for dir in &self.node.data_dirs {
+            if replicas.iter().any(|replica| Arc::ptr_eq(&replica.data_dir(), dir)) {
+                let synced = dir.clone();
+                failures.extend(dir.run(move || Ok(synced.sync()?)).await.err().map(|error| (dir.clone(), error)));
+            }
         }
-        outcome
+        move |replica| {
+            let failure = failures.iter().find(|(dir, _)| Arc::ptr_eq(dir, &replica.data_dir()));
+            failure.map_or(Ok(()), |(_, error)| Err(error.clone()))
+        }
     }
 
     /// Creates these partitions of each topic, which is given with the name in its objects' keys, and says how that went.
@@ -186,11 +200,13 @@ impl ReplicaManager {
                 creations.push(self.create_replica(name, (*id, index), folder, self.choose_dir(&mut loads)));
             }
         }
-        let (mut created, synced) = (in_parallel(creations).await.into_iter(), self.sync_dirs().await);
+        let created = in_parallel(creations).await;
+        let synced = self.sync_names(&Vec::from_iter(created.iter().flatten())).await;
+        let mut created = created.into_iter();
         let (mut prepared, mut outcomes) = (BTreeMap::new(), Vec::new());
         for (.., indexes) in topics {
             let own = Vec::from_iter(created.by_ref().take(indexes.len()));
-            let outcome = own.iter().find_map(|it| it.clone().err()).map_or(synced.clone(), Err);
+            let outcome = own.iter().try_for_each(|it| it.clone().and_then(|replica| synced(&replica)));
             for replica in own.into_iter().flatten() {
                 match outcome {
                     Ok(()) => drop(prepared.insert(replica.id, replica)),
@@ -242,12 +258,14 @@ pub(super) fn folder_of(name: &str, topic: &TopicMeta, index: i32) -> Folder {
 /// Closes the replica, and removes its directory.
 pub(super) async fn discard(replica: Arc<Replica>) {
     replica.fail(TierError::Closed);
-    let removal = on_disk(&replica.data_dir(), move || {
-        replica.log().close();
-        replica.data_dir().remove_partition(&replica.path());
-        Ok(())
-    })
-    .await;
+    let removal = replica
+        .data_dir()
+        .run(move || {
+            replica.log().close();
+            replica.data_dir().remove_partition(&replica.path());
+            Ok(())
+        })
+        .await;
     // The next start removes what an offline directory has kept.
     removal.ok();
 }

@@ -11,7 +11,7 @@ use tierlog_wire::ResponseError;
 use uuid::Uuid;
 
 use super::opening::{DirLoads, discard, folder_of, offline};
-use super::{Held, ReplicaManager, Slot, in_parallel, on_disk};
+use super::{Held, ReplicaManager, Slot, in_parallel};
 use crate::directories::interim_name;
 use crate::replica::Replica;
 use crate::topic::{Topic, Topics};
@@ -91,7 +91,7 @@ impl ReplicaManager {
                 for dir in &self.node.data_dirs {
                     let (own, path) = (dir.clone(), dir.partition_path(topic, id.1));
                     let removal = move || Ok(own.belongs_to(&path, id.0).then(|| own.remove_partition(&path)));
-                    on_disk(dir, removal).await.ok();
+                    dir.run(removal).await.ok();
                 }
             }
             None => {}
@@ -108,7 +108,16 @@ impl ReplicaManager {
                 work.push(async move { (id, self.rename_replica(id, slot, leads, from, to).await) });
             }
         }
-        held.replicas.extend(in_parallel(work).await);
+        self.hold_synced(held, in_parallel(work).await).await;
+    }
+
+    async fn hold_synced(&self, held: &mut Held, slots: Vec<(TopicIdPartition, Slot)>) {
+        let synced = self.sync_names(&Vec::from_iter(slots.iter().flat_map(|(_, slot)| slot))).await;
+        let keep = |replica: Arc<Replica>| match synced(&replica) {
+            Ok(()) => Ok(replica),
+            Err(error) => Err(offline(replica.topic_name(), replica.index, error)),
+        };
+        held.replicas.extend(slots.into_iter().map(|(id, slot)| (id, slot.and_then(keep))));
     }
 
     async fn rename_replica(&self, id: TopicIdPartition, slot: Slot, leads: bool, from: &str, to: &str) -> Slot {
@@ -117,12 +126,14 @@ impl ReplicaManager {
                 // Or a producer would be told of a failure, although its records stay in the log.
                 if leads {
                     let replica = current.clone();
-                    on_disk(&current.data_dir(), move || {
-                        replica.finish_writes();
-                        Ok(())
-                    })
-                    .await
-                    .ok();
+                    current
+                        .data_dir()
+                        .run(move || {
+                            replica.finish_writes();
+                            Ok(())
+                        })
+                        .await
+                        .ok();
                 }
                 succeed(current, to, -1, None, false, 0).await
             }
@@ -132,7 +143,7 @@ impl ReplicaManager {
         let is_candidate = |dir: &&Arc<DataDir>| next.as_ref().map_or(true, |it| Arc::ptr_eq(&it.data_dir(), dir));
         for dir in Vec::from_iter(self.node.data_dirs.iter().filter(is_candidate)) {
             let (own, from, to) = (dir.clone(), from.to_owned(), to.to_owned());
-            renamed = on_disk(dir, move || Ok(own.rename_partition(id, &from, &to)?)).await;
+            renamed = dir.run(move || Ok(own.rename_partition(id, &from, &to)?)).await;
         }
         match (next?, renamed) {
             (next, Ok(Some(path))) => {
@@ -162,10 +173,7 @@ impl ReplicaManager {
                 creations.push(async move { (id, creation.await.map_err(|error| offline(&topic.name, id.1, error))) });
             }
         }
-        if !creations.is_empty() {
-            held.replicas.extend(in_parallel(creations).await);
-            self.sync_dirs().await.ok();
-        }
+        self.hold_synced(held, in_parallel(creations).await).await;
     }
 
     /// Gives each replica whose role or leader epoch has changed a successor, and removes those that have moved away.
@@ -282,8 +290,7 @@ async fn succeed(
 ) -> Slot {
     let log = current.log().clone();
     let log =
-        on_disk(&current.data_dir(), move || log.succeed(writer, takes_over).inspect(|log| log.undelete(undeletes)))
-            .await;
+        current.data_dir().run(move || log.succeed(writer, takes_over).inspect(|log| log.undelete(undeletes))).await;
     current.wake_all();
     let next = current.successor(topic, leader_epoch, log.map_err(|error| offline(topic, current.index, error))?);
     Ok(Arc::new(if writer.is_some() { next.leading() } else { next }))

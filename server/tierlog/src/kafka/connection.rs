@@ -6,6 +6,7 @@
 //! A client that is over its quota is answered at once, with the time for which nothing more is then read from it.
 
 use std::collections::VecDeque;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -58,7 +59,8 @@ pub async fn serve(server: Arc<Server>, arrival: Arrival) {
     let peer = arrival.peer;
     let outcome = async {
         let mut connection = Box::pin(within_setup_time(&server, Connection::open(&server, arrival))).await?;
-        let outcome = connection.run().await;
+        let socket = connection.link.stream.socket().as_raw_fd();
+        let outcome = server.stuck.watch(socket, std::pin::pin!(connection.run())).await;
         connection.link.stream.close();
         outcome
     };

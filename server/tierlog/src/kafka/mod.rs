@@ -8,6 +8,7 @@ mod login;
 mod memory;
 pub mod output;
 mod quotas;
+mod stuck;
 mod window;
 
 use std::sync::Arc;
@@ -15,7 +16,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use memory::RequestMemory;
 use quotas::Accounts;
+use stuck::StuckConnections;
 use tierlog_broker::Broker;
+use tierlog_node::Pool;
 use tierlog_settings::{Address, BrokerConfig};
 use tierlog_wire::SUPPORTED;
 use tierlog_wire::messages::ApiKey;
@@ -41,6 +44,7 @@ pub struct Server {
     requests: [AtomicU64; API_KEYS],
     pub request_memory: RequestMemory,
     pub is_stopping: AtomicBool,
+    stuck: Arc<StuckConnections>,
 }
 
 impl Server {
@@ -57,6 +61,7 @@ impl Server {
             requests: [const { AtomicU64::new(0) }; _],
             request_memory: RequestMemory::new(config.queued_request_bytes, config.max_request_bytes),
             is_stopping: AtomicBool::new(false),
+            stuck: Arc::default(),
             broker,
         }
     }
@@ -72,6 +77,7 @@ impl Server {
     /// Serves connections until `stop` completes, and returns once all of them are closed. The `listeners` are in the
     /// order of the settings.
     pub async fn serve_until<T>(self: &Arc<Self>, listeners: Vec<TcpListener>, stop: impl Future<Output = T>) -> T {
+        self.broker.node.spawn(Pool::Control, self.stuck.clone().sweep(self.broker.node.clone()));
         let stop = async {
             let reason = stop.await;
             self.is_stopping.store(true, Relaxed);

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use tierlog_hot::Region;
-use tierlog_hot::disk::{send_file, set_corked};
-use tierlog_tier::Records;
+use tierlog_hot::disk::set_corked;
+use tierlog_tier::{Records, call_inline};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -101,10 +101,11 @@ impl Writer<'_> {
 
     async fn send_region(&mut self, region: &Region) -> io::Result<()> {
         let Stream::Plain(socket) = &*self.stream else { return Box::pin(self.copy_region(region)).await };
-        let file = region.file.os_file().ok_or(io::ErrorKind::Unsupported)?;
         let mut rest = region.range.clone();
         while !rest.is_empty() {
-            let send = || socket.try_io(Interest::WRITABLE, || send_file(socket.as_fd(), file, rest.clone()));
+            // The pages were cached a moment ago, but may have to come from the disk now.
+            let send_file = || call_inline(|| region.file.send_to(socket.as_fd(), rest.clone()));
+            let send = || socket.try_io(Interest::WRITABLE, send_file);
             rest.start += when_writable(socket, self.stall_timeout, send).await? as u64;
         }
         Ok(())

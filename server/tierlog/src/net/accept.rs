@@ -147,7 +147,9 @@ impl Door {
             }
         };
         drop(listeners);
-        tasks.shutdown().await;
+        let mut ending = std::pin::pin!(tasks.shutdown());
+        // A task that is stuck in a call to an offline disk may never end.
+        while tokio::time::timeout(GRACE, &mut ending).await.is_err() && !self.broker.node.has_offline_dir() {}
         reason
     }
 
