@@ -5,9 +5,11 @@ import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
+from harness.disks import PretendDisk
 from harness.errors import Error
 from harness.events import blobs, events
 from harness.raw import RawClient, checked, only
@@ -16,7 +18,9 @@ from harness.wait import wait_until
 
 EVENTS = list(events(300))
 SMALL_SEGMENTS = {"segment.bytes": 16384}
-needs_strace = pytest.mark.skipif(sys.platform != "linux", reason="strace is Linux's")
+needs_linux = pytest.mark.skipif(
+    sys.platform != "linux", reason="strace and LD_PRELOAD are Linux's"
+)
 
 
 def ask_to_move(server, topic, target, partition=0):
@@ -160,66 +164,81 @@ def test_impossible_moves_are_refused_and_change_nothing(new_server):
     assert server.raw.read(topic) == written
 
 
-def interrupt_move(new_server, calls, path, fault):
-    """Moves a partition from the second directory to the first, with a fault in a system call."""
+def stopped_before_move(new_server):
+    """A stopped server with a partition in its second directory."""
     server = new_server({"shutdown.flush.timeout.ms": 0}, data_dirs=2).start()
     topic = server.raw.create_topic(SMALL_SEGMENTS | {"remote.storage.enable": "false"})
     written = server.raw.append(topic, EVENTS)
     if server.partition_dir(topic).parent != server.data_dirs[1]:
         move(server, topic)
     server.stop()
-    server.wrapper = ["strace", "-f", "-qq", "-o", str(server.directory / "trace")]
-    server.wrapper += ["-e", f"trace={calls}", "-e", f"inject={calls}:{fault}"]
-    if path is not None:
-        server.wrapper += ["-P", str(server.data_dirs[1] / path.format(topic=topic))]
-    server.start()
-    assert ask_to_move(server, topic, server.data_dirs[0]) == Error.NONE
     return server, topic, written
 
 
-def restart_untraced(server):
+@contextmanager
+def between_the_renames(new_server):
+    """Holds a move to the first directory just after the original has been retired."""
+    server, topic, written = stopped_before_move(new_server)
+    disk = PretendDisk(server, 1)
+    server.start()
+    with disk.hanging("rename"):
+        assert ask_to_move(server, topic, server.data_dirs[0]) == Error.NONE
+        wait_until(lambda: spare_copies(server) == [".incoming", ".outgoing"], "the switch")
+        yield server, topic, written, disk
+
+
+def check_next_start(server, topic, written, home):
     server.kill()
     server.wrapper = []
     server.start()
-
-
-@needs_strace
-@pytest.mark.parametrize(
-    ("calls", "path", "left", "home"),
-    [
-        ("/^rename", "{topic}-0", [".incoming"], 1),
-        ("fsync", "", [".incoming", ".outgoing"], 0),
-        ("unlinkat", None, [".outgoing"], 0),
-    ],
-    ids=["before the switch", "between the renames", "after the switch"],
-)
-def test_a_crash_leaves_one_whole_copy(new_server, calls, path, left, home):
-    server, topic, written = interrupt_move(new_server, calls, path, "signal=KILL")
-    wait_until(lambda: not server.running, "the crash")
-    assert spare_copies(server) == left
-    restart_untraced(server)
     wait_settled(server, topic, server.data_dirs[home])
     written += server.raw.append(topic, EVENTS[:10])
     assert server.raw.read(topic) == written
 
 
-@needs_strace
+@needs_linux
+@pytest.mark.parametrize(
+    ("calls", "path", "left", "home"),
+    [("/^rename", "{topic}-0", [".incoming"], 1), ("unlinkat", None, [".outgoing"], 0)],
+    ids=["before the switch", "after the switch"],
+)
+def test_a_crash_leaves_one_whole_copy(new_server, calls, path, left, home):
+    server, topic, written = stopped_before_move(new_server)
+    server.wrapper = ["strace", "-f", "-qq", "-o", str(server.directory / "trace")]
+    server.wrapper += ["-e", f"trace={calls}", "-e", f"inject={calls}:signal=KILL"]
+    if path is not None:
+        server.wrapper += ["-P", str(server.data_dirs[1] / path.format(topic=topic))]
+    server.start()
+    assert ask_to_move(server, topic, server.data_dirs[0]) == Error.NONE
+    wait_until(lambda: not server.running, "the crash")
+    assert spare_copies(server) == left
+    check_next_start(server, topic, written, home)
+
+
+@needs_linux
+def test_a_crash_between_the_renames_leaves_one_whole_copy(new_server):
+    with between_the_renames(new_server) as (server, topic, written, _):
+        server.kill()
+    assert spare_copies(server) == [".incoming", ".outgoing"]
+    check_next_start(server, topic, written, 0)
+
+
+@needs_linux
 def test_a_failed_switch_is_completed_by_the_next_start(new_server):
-    server, topic, written = interrupt_move(new_server, "fsync", "", "error=EIO")
+    with between_the_renames(new_server) as (server, topic, written, disk):
+        disk.fail_syncs()
     wait_until(lambda: "gave up moving" in server.logs(), "the failure")
     assert server.raw.metadata(topic)["partitions"][0]["leader_id"] == -1
     assert spare_copies(server) == [".incoming", ".outgoing"]
-    restart_untraced(server)
-    wait_settled(server, topic, server.data_dirs[0])
-    assert server.raw.read(topic) == written
+    disk.repair()
+    check_next_start(server, topic, written, 0)
 
 
-@needs_strace
+@needs_linux
 def test_a_switch_that_stalls_holds_up_only_reads_of_its_files(new_server):
-    server, topic, written = interrupt_move(new_server, "fsync", "", "delay_enter=5s:when=1")
-    wait_until(lambda: spare_copies(server) == [".incoming", ".outgoing"], "the switch")
-    assert server.raw.offset(topic, -1) == server.partition(topic)["end_offset"] == len(written)
-    assert spare_copies(server) == [".incoming", ".outgoing"]
+    with between_the_renames(new_server) as (server, topic, written, _):
+        assert server.raw.offset(topic, -1) == server.partition(topic)["end_offset"] == len(written)
+        assert spare_copies(server) == [".incoming", ".outgoing"]
     assert server.raw.read(topic) == written
 
 

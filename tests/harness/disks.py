@@ -39,7 +39,7 @@ class PretendDisk:
         self._broken.unlink()
 
     @contextmanager
-    def hanging(self, call: Literal["write", "sync", "send"]) -> Iterator[None]:
+    def hanging(self, call: Literal["write", "sync", "send", "rename"]) -> Iterator[None]:
         flag = self._hanging.with_suffix(f".{call}")
         flag.touch()
         try:

@@ -1,10 +1,12 @@
 /* Preloaded into a server, makes the directory $FAULTY_DISK_DIR look like a disk in trouble, without root:
  * a file system of $FAULTY_DISK_BYTES, on which syncs fail while the file $FAULTY_DISK_BROKEN exists.
  * While the file $FAULTY_DISK_ABSURD exists, reads claim more bytes than were asked for.
- * While the file $FAULTY_DISK_HANGING.write, .sync or .send exists, such calls do not return. */
+ * While the file $FAULTY_DISK_HANGING.write, .sync, .send or .rename exists, such calls do not return;
+ * the last is for directories, which do get their new name. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <ftw.h>
 #include <limits.h>
 #include <stdio.h>
@@ -62,6 +64,17 @@ ssize_t sendfile(int socket, int fd, off_t *position, size_t length) {
     hang("send", fd);
     ssize_t (*real)(int, int, off_t *, size_t) = dlsym(RTLD_NEXT, "sendfile");
     return real(socket, fd, position, length);
+}
+
+int rename(const char *from, const char *to) {
+    int (*real)(const char *, const char *) = dlsym(RTLD_NEXT, "rename");
+    if (real(from, to)) return -1;
+    int fd = open(to, O_RDONLY | O_DIRECTORY);
+    if (fd >= 0) {
+        hang("rename", fd);
+        close(fd);
+    }
+    return 0;
 }
 
 static int sync_unless_broken(const char *name, int fd) {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use super::model::PLACES;
 use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -12,6 +13,7 @@ use tierlog_cluster::Metadata;
 use tierlog_controller::Reassignment;
 use tierlog_coordinator::ShardedService;
 use tierlog_coordinator::group::{Commit, Committed, Committer};
+use tierlog_coordinator::group::{Coordinator, Step};
 use tierlog_coordinator::transaction::{Partitions, Producer};
 use tierlog_hot::batch::TimestampMatch;
 use tierlog_node::testing::bytes_of;
@@ -252,24 +254,19 @@ impl Server {
     }
 
     /// The group's first offset, with its note.
-    pub async fn committed_offset(&self, group: &str) -> Result<Option<(i64, String)>, ApiError> {
-        let all = self.broker.groups.committed_offsets(group).await?;
-        Ok(all.into_iter().next().map(|(_, committed)| (committed.offset, committed.metadata)))
+    /// The group's offset with its note, and whether a consumer is told to wait for a transaction.
+    pub async fn committed_offset(&self, group: &str) -> Result<(Option<(i64, String)>, bool), ApiError> {
+        let look = |coordinator: &mut Coordinator, _: &mut Step| {
+            let committed = coordinator.committed_of(group).next().map(|(_, it)| (it.offset, it.metadata.clone()));
+            let stable = coordinator.fetch(group, None, Some(vec![(PLACES[0].0.into(), vec![PLACES[0].1])]), true);
+            (committed, stable.is_ok_and(|topics| topics.values().flat_map(|it| it.values()).any(Result::is_err)))
+        };
+        self.broker.groups.with_group(group, look).await
     }
 
     /// The partition of [`OFFSETS_TOPIC`] that holds the group.
     pub fn offsets_partition(&self, group: &str) -> i32 {
         self.broker.groups.shard_of(group) as i32
-    }
-
-    pub fn has_open_transaction(&self, topic: &str, index: i32) -> bool {
-        let _clock = self.runtime.enter();
-        self.broker
-            .transactions
-            .producers_of(topic, index)
-            .iter()
-            .flatten()
-            .any(|producer| producer.transaction_start.is_some())
     }
 
     /// A new subject, with a schema of its own. Returns the schema's id.

@@ -193,6 +193,11 @@ impl ReplicaManager {
         if self.node.is_cluster() || topics.is_empty() {
             return vec![Ok(()); topics.len()];
         }
+        // A command that the metadata's disk has left in doubt may yet take effect, and then needs its directories.
+        let dir = &self.node.data_dirs[0];
+        if let Some(reason) = dir.failure().or(dir.health.is_stalled().then_some("the metadata's disk is stalled")) {
+            return vec![Err(ApiError::new(ResponseError::KafkaStorageError, reason)); topics.len()];
+        }
         let (mut creations, mut loads) = (Vec::new(), DirLoads::default());
         for (name, stored_name, id, indexes) in topics {
             for index in indexes.clone().map(|index| index as i32) {

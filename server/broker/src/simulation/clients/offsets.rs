@@ -81,10 +81,10 @@ impl Session {
         let leader = self.server.leader(OFFSETS_TOPIC, index).ok();
         let is_stale =
             leader.is_some_and(|leader| self.host.model().is_superseded((OFFSETS_TOPIC, index), leader.term));
+        let acknowledged = self.host.model().clients.groups[group].acknowledged;
         // A transaction is acknowledged even if a partition refuses its marker; until then consumers are told to wait.
-        let is_pending = group == 1 && self.server.has_open_transaction(OFFSETS_TOPIC, index);
-        let least = if is_stale || is_pending { 0 } else { self.host.model().clients.groups[group].acknowledged };
-        let committed = self.server.committed_offset(name).await?;
+        let (committed, is_pending) = self.server.committed_offset(name).await?;
+        let least = if is_stale || is_pending { 0 } else { acknowledged };
         let (offset, serial) = committed.map_or((0, 0), |(offset, note)| (offset, note.parse().expect("a serial")));
         assert!(serial >= least, "the group {name} is back at commit {serial}, although {least} was acknowledged");
         let model = &mut *self.host.model();
