@@ -96,19 +96,26 @@ impl Cleaner<'_> {
         self.plan_for(&self.log.manifest(), effort).await
     }
 
-    /// Carries out the next step. Returns how many records it removed, or `None` if nothing was due.
-    pub async fn step(&self, effort: Effort) -> Result<Option<u64>, TierError> {
+    /// Carries out the next step, unless `admit` refuses it; it may be another than an earlier plan named. Returns how
+    /// many records it removed, or `None` if nothing was due.
+    pub async fn step(
+        &self,
+        effort: Effort,
+        admit: impl FnOnce(&Step) -> Result<(), TierError>,
+    ) -> Result<Option<u64>, TierError> {
         if self.plan(effort).await?.is_none() {
             return Ok(None);
         }
         // The copy of the manifest that was planned from may be behind until the journal is claimed.
         let manifest = self.log.claim().await?;
-        let removed = match (self.plan_for(&manifest, effort).await?, self.policy.compaction) {
-            (Some(Step::Compact { from, until, is_exact }), Some(compaction)) => {
+        let Some(step) = self.plan_for(&manifest, effort).await? else { return Ok(None) };
+        admit(&step)?;
+        let removed = match (step, self.policy.compaction) {
+            (Step::Compact { from, until, is_exact }, Some(compaction)) => {
                 self.compact(&manifest, from..until, is_exact, compaction).await?
             }
-            (Some(Step::DropTombstones(offsets)), _) => self.drop_tombstones(&manifest, offsets).await?,
-            (Some(Step::Merge(segments)), _) => self.merge(&segments).await?,
+            (Step::DropTombstones(offsets), _) => self.drop_tombstones(&manifest, offsets).await?,
+            (Step::Merge(segments), _) => self.merge(&segments).await?,
             _ => return Ok(None),
         };
         Ok(Some(removed))

@@ -65,7 +65,7 @@ impl Story {
 
     async fn step(&self, effort: Effort) -> Result<Option<u64>, TierError> {
         Cleaner { log: &self.rig.log, policy: self.policy, current_policy: &|| Some(self.policy), stats: &self.stats }
-            .step(effort)
+            .step(effort, |_| Ok(()))
             .await
     }
 
@@ -192,6 +192,23 @@ async fn a_tombstone_waits_for_its_upload_and_then_for_its_retention() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_step_that_falls_due_after_the_plan_can_still_be_refused() {
+    let mut story = Story::new(0, Some(COMPACTION));
+    story.write([(1, true), (1, false)]);
+    story.segment_of([2]).await;
+    assert_eq!(story.settle(FULL).await, 1);
+    story.segment_of([2]).await;
+    let (log, policy) = (&story.rig.log, story.policy);
+    let cleaner = Cleaner { log, policy, current_policy: &|| Some(policy), stats: &story.stats };
+    assert!(matches!(cleaner.plan(FULL).await, Ok(Some(Step::Compact { .. }))));
+
+    story.rig.clock.advance(HOUR_MS);
+    let admit = |step: &Step| if matches!(step, Step::DropTombstones(_)) { Err(TierError::Closed) } else { Ok(()) };
+    assert!(matches!(cleaner.step(FULL, admit).await, Err(TierError::Closed)));
+    assert_eq!(story.check().await[0].value, None);
+}
+
+#[tokio::test(start_paused = true)]
 async fn little_garbage_stays_until_it_adds_up_or_its_key_is_deleted() {
     let mut story = Story::new(0, Some(Compaction { min_dirty_ratio: 0., ..COMPACTION }));
     story.policy.segment_bytes = 0;
@@ -254,7 +271,7 @@ async fn a_round_stops_when_compaction_is_turned_off_or_export_on() {
         let (log, policy) = (&story.rig.log, story.policy);
         let current_policy = || Some(if log.manifest().cleaning.rewrites < 2 { policy } else { withdraw(policy) });
         let cleaner = Cleaner { log, policy, current_policy: &current_policy, stats: &story.stats };
-        assert_eq!(cleaner.step(FULL).await.unwrap(), Some(2));
+        assert_eq!(cleaner.step(FULL, |_| Ok(())).await.unwrap(), Some(2));
         assert_eq!((story.check().await.len(), log.manifest().cleaning.clean_offset), (4, 0));
     }
 }

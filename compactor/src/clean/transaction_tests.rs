@@ -68,7 +68,7 @@ impl Story {
 
     async fn step(&self, effort: Effort) -> Option<u64> {
         let (log, policy, stats) = (&self.rig.log, self.policy, &CleanStats::default());
-        Cleaner { log, policy, current_policy: &|| Some(policy), stats }.step(effort).await.unwrap()
+        Cleaner { log, policy, current_policy: &|| Some(policy), stats }.step(effort, |_| Ok(())).await.unwrap()
     }
 
     async fn settle(&self) {

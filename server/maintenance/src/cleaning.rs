@@ -226,29 +226,35 @@ impl Cleaning {
     async fn clean(&self, topic: &Topic, partition: &Arc<Replica>, effort: Effort) -> Result<Option<u64>, TierError> {
         let current_policy = || self.current_policy(topic, partition);
         let cleaner = || self.cleaner(partition, &current_policy);
-        let Some(step) = cleaner()?.plan(effort).await? else { return Ok(None) };
+        if cleaner()?.plan(effort).await?.is_none() {
+            return Ok(None);
+        }
         let jobs = self.jobs.of(partition);
         let _step = jobs.cleaning_step.lock().await;
-        // This step may drop tombstones whose keys a follower would still serve from its own disk.
-        let rewritten = partition.log().manifest().cleaning.rewritten_offset;
+        // This step may drop tombstones whose keys a follower would still serve from its own disk. Only a claim shows
+        // what an earlier leader has rewritten.
+        let rewritten = partition.log().claim().await.inspect_err(|it| self.count(it))?.cleaning.rewritten_offset;
         partition.await_followers(Position { rewritten, ..Position::default() }).await?;
-        if matches!(step, Step::DropTombstones(_)) {
-            // A replica outside the ISR that may come to lead has not been asked.
-            partition
-                .check_no_eligible_replicas(ResponseError::NotEnoughReplicas)
-                .map_err(ApiError::into_unavailable)?;
-        }
+        // A replica outside the ISR that may come to lead has not been asked.
+        let admit = |step: &Step| match step {
+            Step::DropTombstones(_) => partition.check_no_eligible_replicas(ResponseError::NotEnoughReplicas),
+            _ => Ok(()),
+        };
         let _permit = self.permits.acquire().await;
-        let outcome = Box::pin(cleaner()?.step(effort)).await;
+        let outcome = Box::pin(cleaner()?.step(effort, |step| admit(step).map_err(ApiError::into_unavailable))).await;
         match outcome {
             Ok(Some(removed @ 1..)) => {
                 tracing::info!(topic = topic.name, partition = partition.index, removed, "compacted")
             }
-            Ok(_) | Err(TierError::Closed) => {}
-            Err(_) => _ = self.failures.fetch_add(1, Relaxed),
+            Ok(_) => {}
+            Err(ref error) => self.count(error),
         }
         partition.note_change();
         evict(topic, partition).await.and(outcome)
+    }
+
+    fn count(&self, failure: &TierError) {
+        self.failures.fetch_add((!matches!(failure, TierError::Closed)).into(), Relaxed);
     }
 
     /// `None` once the topic is deleted.
