@@ -205,6 +205,8 @@ def test_a_flush_fails_once_the_followers_are_gone(new_cluster):
     cluster.raw.append(topic, EVENTS)
     for number in (2, 3):
         cluster[number].kill()
+    # Until its lease ends, no other node can have led, and it may rightly vouch for the partition.
+    wait_until(lambda: unreadiness(cluster[1]), "the end of the lease")
     with pytest.raises(HttpError, match=r"no controller|does not answer|cut off"):
         cluster[1].flush(topic)
 

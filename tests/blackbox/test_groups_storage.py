@@ -1,9 +1,14 @@
 """What the group coordinator promises, against a slow or failing disk and the passing of time."""
 
+import os
+import signal
+import socket
 import sys
 
+import psutil
 import pytest
 
+from harness.connection import Connection
 from harness.errors import Error
 from harness.groups import subscription
 from harness.raw import RawClient, checked, error_codes, only
@@ -135,3 +140,28 @@ def test_a_parked_join_does_not_hold_up_a_stop(server):
         server.stop(timeout=30)
     server.start()
     checked(server.raw.call("Heartbeat", 4, **member))
+
+
+def test_a_commit_that_its_client_gave_up_on_moves_no_offset_back(server):
+    def abandoned_commit(offset):
+        topics = [
+            {"name": TOPIC, "partitions": [{"partition_index": 0, "committed_offset": offset}]}
+        ]
+        os.kill(server.pid, signal.SIGSTOP)
+        wait_until(
+            lambda: psutil.Process(server.pid).status() == psutil.STATUS_STOPPED, "the pause"
+        )
+        with Connection(server.address) as connection:
+            connection.send("OffsetCommit", 9, group_id=GROUP, topics=topics)
+            connection.socket.shutdown(socket.SHUT_WR)
+            os.kill(server.pid, signal.SIGCONT)
+            return error_codes(connection.receive())
+
+    checked(server.raw.commit(GROUP, TOPIC, 10))
+    assert abandoned_commit(5) == {Error.REQUEST_TIMED_OUT}
+    assert server.raw.committed_offsets(GROUP) == {(TOPIC, 0): 10}
+    # A client may commit and exit.
+    assert not abandoned_commit(20)
+    assert server.raw.committed_offsets(GROUP) == {(TOPIC, 0): 20}
+    checked(server.raw.commit(GROUP, TOPIC, 5))
+    assert server.raw.committed_offsets(GROUP) == {(TOPIC, 0): 5}

@@ -227,8 +227,8 @@ async fn plan_topic(
 
 /// Whether it is only what a failover brings.
 fn is_passing(error: &ApiError) -> bool {
-    error.is_not_leader()
-        || matches!(error.code, ResponseError::NotCoordinator | ResponseError::NotEnoughReplicasAfterAppend)
+    use ResponseError::{NotCoordinator, NotEnoughReplicas, NotEnoughReplicasAfterAppend};
+    error.is_not_leader() || matches!(error.code, NotCoordinator | NotEnoughReplicas | NotEnoughReplicasAfterAppend)
 }
 
 impl ShardLog {

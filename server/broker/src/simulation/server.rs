@@ -247,8 +247,7 @@ impl Server {
         let offsets = vec![(topic.into(), index, Committed { offset, leader_epoch: -1, metadata, at_ms })];
         let Some((id, producer)) = by else { return self.broker.groups.commit_offsets(group, offsets).await };
         let transaction = Some((producer.id, producer.epoch));
-        let commit =
-            Commit { group, by: Committer::NOBODY, knows_epochs: true, transaction, retention_ms: None, offsets };
+        let commit = Commit { transaction, ..Commit::new(group, Committer::NOBODY, offsets) };
         let mut outcomes = self.broker.transactions.commit_offsets(id, false, commit).await?;
         outcomes.remove(0).map_err(|code| ApiError::new(code, "the offset is refused"))
     }

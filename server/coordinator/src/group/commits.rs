@@ -45,8 +45,17 @@ pub struct Commit<'a> {
     /// The producer id and epoch, if the offsets wait for that producer's marker.
     pub transaction: Option<(i64, i16)>,
     pub retention_ms: Option<i64>,
+    /// Whether the client had closed its connection. It may have committed again over another one since.
+    pub is_abandoned: bool,
     /// Each with its topic and partition.
     pub offsets: Vec<(String, i32, Committed)>,
+}
+
+impl<'a> Commit<'a> {
+    /// As a recent client sends it outside of a transaction.
+    pub fn new(group: &'a str, by: Committer<'a>, offsets: Vec<(String, i32, Committed)>) -> Self {
+        Self { group, by, knows_epochs: true, transaction: None, retention_ms: None, is_abandoned: false, offsets }
+    }
 }
 
 /// By topic and partition; `None` where nothing is committed.
@@ -76,6 +85,9 @@ impl Coordinator {
             let (topic_id, key, committed) = row.and_then(|row| admitted.map(|()| row))?;
             if is_too_long(&committed.metadata) {
                 return Err(ResponseError::OffsetMetadataTooLarge);
+            }
+            if commit.is_abandoned && self.offsets.get(&key).is_some_and(|it| it.committed.offset > committed.offset) {
+                return Err(ResponseError::RequestTimedOut);
             }
             let topic_id = expires_ms.is_none().then_some(topic_id);
             accepted.insert(key, Entry { committed: committed.clone(), topic_id, expires_ms });

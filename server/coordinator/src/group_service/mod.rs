@@ -166,9 +166,8 @@ impl Groups {
 
     /// Commits for a group that has no members, and fails if any offset is refused. Each has its topic and partition.
     pub async fn commit_offsets(&self, group: &str, offsets: Vec<(String, i32, Committed)>) -> Result<(), ApiError> {
-        let by = Committer::NOBODY;
-        let commit = Commit { group, by, knows_epochs: true, transaction: None, retention_ms: None, offsets };
-        let outcome: Result<(), _> = self.commit(commit).await?.into_iter().collect();
+        let outcome: Result<(), _> =
+            self.commit(Commit::new(group, Committer::NOBODY, offsets)).await?.into_iter().collect();
         outcome
             .map_err(|code| ApiError::new(code, format!("cannot commit offsets for the group {group:.255?}: {code}")))
     }

@@ -75,7 +75,7 @@ impl GroupShard {
         let shard = Self { replicas, log, live: DiskLock::new(live), wake_up: Notify::new() };
         shard.carry_out(&mut shard.live.lock(), step, None)?;
         // At once, so that no request sees offsets that expired, or lost their topic, while the server was down.
-        shard.step(None, |live, step| live.coordinator.tick(step))?;
+        shard.try_step(None, |live, step| live.coordinator.tick(step))?;
         Ok(shard)
     }
 
@@ -115,6 +115,15 @@ impl GroupShard {
         transaction: Option<(i64, i16)>,
         work: impl FnOnce(&mut Live, &mut Step) -> T,
     ) -> Result<(T, Pending), ApiError> {
+        self.try_step(transaction, work).map_err(unavailable)
+    }
+
+    /// The same, with the cause's own code.
+    fn try_step<T>(
+        &self,
+        transaction: Option<(i64, i16)>,
+        work: impl FnOnce(&mut Live, &mut Step) -> T,
+    ) -> Result<(T, Pending), ApiError> {
         let live = &mut *self.lock()?;
         let deadline = live.coordinator.next_deadline();
         let outcome = self.update_topics(live).and_then(|()| {
@@ -125,7 +134,7 @@ impl GroupShard {
         if live.coordinator.next_deadline() < deadline {
             self.wake_up.notify_one();
         }
-        outcome.inspect_err(|error| self.log.fail(error)).map_err(unavailable)
+        outcome.inspect_err(|error| self.log.fail(error))
     }
 
     /// Appends a transaction's marker, and applies it.

@@ -212,7 +212,7 @@ impl Host {
     pub fn commit_of(&self, topic: &str, partition: i32, offset: i64) -> Commit<'static> {
         let committed = Committed { offset, leader_epoch: 0, metadata: String::new(), at_ms: self.now };
         let (by, offsets) = (Committer::NOBODY, vec![(topic.into(), partition, committed)]);
-        Commit { group: GROUP, by, knows_epochs: true, transaction: None, retention_ms: None, offsets }
+        Commit::new(GROUP, by, offsets)
     }
 
     pub fn end_transaction(&mut self, producer: i64, commit: bool) {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use futures::FutureExt;
 use tierlog_coordinator::group::{Commit, Committed, Committer};
 use tierlog_node::ApiError;
 use tierlog_wire::ResponseError;
@@ -83,7 +84,12 @@ fn spread(outcome: Result<Outcomes, ApiError>, found: Outcomes) -> Outcomes {
     outcome.unwrap_or_else(|error| found.into_iter().map(|found| found.and(Err(error.code))).collect())
 }
 
-pub async fn offset_commit(context: &Context, request: OffsetCommitRequest, version: i16) -> OffsetCommitResponse {
+pub async fn offset_commit(
+    context: &Context,
+    request: OffsetCommitRequest,
+    version: i16,
+    hung_up: impl Future<Output = ()>,
+) -> OffsetCommitResponse {
     let (instance_id, generation) = (request.group_instance_id.as_deref(), request.generation_id_or_member_epoch);
     let mut commit = Commit {
         group: &request.group_id,
@@ -91,6 +97,7 @@ pub async fn offset_commit(context: &Context, request: OffsetCommitRequest, vers
         knows_epochs: version >= 9,
         transaction: None,
         retention_ms: Some(request.retention_time_ms).filter(|ms| *ms != -1),
+        is_abandoned: tokio::task::unconstrained(hung_up).now_or_never().is_some(),
         offsets: offsets!(context, request),
     };
     let admitted = context.require(Operation::Read, Resource::Group(commit.group));
@@ -115,6 +122,7 @@ pub async fn txn_offset_commit(
         knows_epochs: false,
         transaction: Some((request.producer_id.0, request.producer_epoch)),
         retention_ms: None,
+        is_abandoned: false,
         offsets: offsets!(context, request),
     };
     let admitted = context
