@@ -13,8 +13,13 @@ from harness.proxy import FaultProxy
 from harness.secured import Secured
 from harness.server import Tierlog
 
-# Background work that Kafka's defaults space minutes apart.
-BRISK = {"remote.log.manager.task.interval.ms": 50, "log.retention.check.interval.ms": 100}
+# Background work that Kafka's defaults space minutes apart. Restore points are taken only for an
+# upload or a flush, so that what a lost disk costs does not depend on timing.
+BRISK = {
+    "remote.log.manager.task.interval.ms": 50,
+    "log.retention.check.interval.ms": 100,
+    "bucket.sync.interval.ms": 3_600_000,
+}
 
 
 def pytest_collection_finish() -> None:

@@ -99,12 +99,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The bucket does not answer {{ $labels.instance }}"
-      - alert: TierlogUploadsBehind
-        expr: tierlog_oldest_unuploaded_record_age_seconds > 1800
-        for: 5m
+      - alert: TierlogRestorePointOld
+        expr: tierlog_restore_point_age_seconds > 60
+        for: 2m
         labels: {severity: critical}
         annotations:
           summary: "Losing the disk of {{ $labels.instance }} would cost up to {{ $value | humanizeDuration }} of records"
+      - alert: TierlogUploadsBehind
+        expr: tierlog_oldest_unuploaded_record_age_seconds > 1800
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A segment on {{ $labels.instance }} has waited {{ $value | humanizeDuration }} for its upload"
       - alert: TierlogPartitionsFailing
         expr: tierlog_failing_partitions > 0
         for: 15m

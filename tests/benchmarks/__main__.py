@@ -15,6 +15,7 @@ sections:
   synced       small writes over few and many partitions, on both brokers' defaults
   regression   produce, fetch, latency and time to ready, beside the first release
   history      stored bytes, uploads, cold replay and searches, beside the first release
+  points       what restore points cost, and waiting for them
   cost         bucket requests and their price
   doc          no measurement: writes the latest results into docs/performance.md
 
@@ -39,6 +40,7 @@ from . import (
     growth,
     history,
     latency,
+    points,
     regression,
     report,
     small,
@@ -67,6 +69,7 @@ TABLES: dict[str, dict[str, Callable[[Plan, Results], None]]] = {
     "history": {"history": history.run},
     "growth": {each.noun: partial(growth.run, each) for each in growth.DIMENSIONS},
     "cluster": {"cluster": cluster.run},
+    "points": {"points": points.run},
     "cost": {"cost": cost.run},
 }
 SECTIONS = {name: run for sections in TABLES.values() for name, run in sections.items()}

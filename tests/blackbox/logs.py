@@ -1,5 +1,6 @@
 """What the tests of storage share."""
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,18 @@ SEGMENT_BYTES = 16 << 10
 SMALL_SEGMENTS = {"segment.bytes": SEGMENT_BYTES}
 UNTIERED = SMALL_SEGMENTS | {"remote.storage.enable": "false"}
 BUCKET_ONLY = SMALL_SEGMENTS | {"local.retention.bytes": 0}
+# The default, which the fixtures otherwise replace.
+ROUTINE_POINTS = {"bucket.sync.interval.ms": 1000}
+
+
+def remove_points(server: Tierlog) -> None:
+    """Kills it, and leaves its bucket with segments alone, as the first release did."""
+    server.kill()
+    if server.bucket:
+        for key in server.bucket.keys("points/"):
+            server.bucket.delete(key)
+    else:
+        shutil.rmtree(server.directory / "tierlog-bucket/points")
 
 
 def segment_keys(bucket: Bucket, topic: str, suffix: str = ".log") -> list[str]:

@@ -22,10 +22,11 @@ def test_every_object_is_encrypted_and_reads_back(new_server, bucket, settings):
     server.post(f"/v1/topics/{topic}/export")
     server.offload(topic)
     assert server.raw.read(topic) == written
+    server.raw.append(topic, written[:1])
     server.stop()
 
     keys = bucket.keys()
-    assert {key.split("/")[0] for key in keys} == {"meta", "topics", "export"}
+    assert {key.split("/")[0] for key in keys} == {"meta", "points", "tails", "topics", "export"}
     for key in keys:
         head = bucket.s3.head_object(Bucket=bucket.name, Key=key)
         assert head["ServerSideEncryption"] == settings[SSE], key
@@ -54,15 +55,13 @@ def alter(server, name, value):
 def test_uploads_wait_for_their_limit_until_it_is_lifted(new_server):
     server, written = new_server({UPLOAD: 1}).start(), list(events(600))
     topic = server.raw.create_topic({"segment.bytes": 16384})
-    # The first upload starts at once, and its time then holds back the rest.
-    server.raw.append(topic, written[:10])
-    server.flush(topic)
-    server.raw.append(topic, written[10:])
+    # The first upload, a tail, starts at once, and its time then holds back the rest.
+    server.raw.append(topic, written)
     with ThreadPoolExecutor() as pool:
         flush = pool.submit(server.post, f"/v1/topics/{topic}/flush")
         with pytest.raises(TimeoutError):
             flush.result(0.5)
-        assert server.partition(topic)["tiered_segments"] == 1
+        assert server.partition(topic)["tiered_segments"] == 0
         assert server.raw.read(topic) == written
         alter(server, UPLOAD, 1 << 40)
         flush.result(60)

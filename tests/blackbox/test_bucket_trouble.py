@@ -83,15 +83,15 @@ def test_all_but_cold_reads_go_on_and_the_backlog_drains_unaided(proxied, proxy,
     assert server.raw.read(topic) == EVENTS[:100]
 
 
-def test_a_flush_uploads_what_it_can_and_names_the_transaction_in_its_way(proxied, proxy):
+def test_an_export_uploads_what_it_can_and_names_the_transaction_in_its_way(proxied, proxy):
     server = proxied()
-    topic = server.raw.create_topic(SMALL_SEGMENTS, partitions=2)
+    topic = server.raw.create_topic(SMALL_SEGMENTS | {"export.enable": "true"}, partitions=2)
     for partition in range(2):
         server.raw.append(topic, EVENTS[:200], partition)
     writer = Producer(server.raw, "slow\nwriter").init()
     writer.write(topic, EVENTS[:10])
     with pytest.raises(HttpError, match=r"slow\\\\nwriter.* " + f"{topic}-0"):
-        server.flush(topic)
+        server.post(f"/v1/topics/{topic}/export")
     assert [p["tiered_end_offset"] for p in server.partitions(topic)] == [200, 200]
     assert len(proxy.requests("PUT", rf"{topic}-.*/0/manifest/")) <= 6
 

@@ -49,7 +49,7 @@ def test_restarts_do_not_put_a_time_out_off_for_ever(new_server):
     writer.write(topic, events(10))
     # Each step is small enough to be believed.
     for seconds in (280, 560, 840):
-        server.stop(uploads=False)
+        server.stop()
         clock.set(seconds)
         writer.client = server.start().raw
     writer.wait_for("CompleteAbort")

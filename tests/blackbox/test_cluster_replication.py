@@ -61,7 +61,7 @@ def test_a_fenced_leader_acknowledges_nothing_and_cuts_what_only_it_has(new_clus
     cluster.wait_whole()
     wait_identical(cluster, topic)
     assert elect(cluster, topic, unclean=False) == 0
-    assert cluster.placement(topic)["leader_id"] == 1
+    cluster.wait_for(topic, leader_id=1)
     assert cluster.raw.read(topic) == EVENTS[:30]
 
 

@@ -105,7 +105,7 @@ def test_settings_change_all_together_or_not_at_all(broker, raw):
     before = broker.get(path)["settings"]
     own = named(before, "segment.ms")
     assert (own["value"], own["default"], own["is_set"]) == ("60000", "300000", True)
-    assert named(before, "flush.policy")["choices"] == ["auto", "always", "never"]
+    assert named(before, "flush.policy")["choices"] == ["auto", "always", "never", "bucket"]
     assert "preallocate" not in {row["name"] for row in before}
 
     changes = {"segment.ms": None, "retention.bytes": 2**63 - 1}

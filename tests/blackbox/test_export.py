@@ -194,10 +194,11 @@ def test_three_readers_find_every_record_once(new_server, options):
         send(server, topic, HOSTILE, 1, compression)
     export(server, topic)
     server.raw.append(topic, LATER)
+    # The server's steady clock counts whole milliseconds from a start of its own.
     began_ms = datetime.now(UTC).timestamp() * 1000 - 1
     for record in TIMELESS:
         send(server, topic, [record], 2)
-    ended_ms = datetime.now(UTC).timestamp() * 1000
+    ended_ms = datetime.now(UTC).timestamp() * 1000 + 1
     export(server, topic)
 
     arrived_ms = exported(server, topic)[-1][2].timestamp

@@ -12,7 +12,7 @@ from harness.raw import checked
 from harness.server import HttpError
 from harness.wait import wait_until
 
-from .logs import BUCKET_ONLY, SMALL_SEGMENTS
+from .logs import BUCKET_ONLY, ROUTINE_POINTS, SMALL_SEGMENTS
 
 EVENTS = list(events(200))
 LATER = list(events(40, seed=1))
@@ -61,12 +61,13 @@ def test_an_idle_owner_notices_a_take_over_and_never_touches_its_data_again(new_
 
 @pytest.mark.parametrize("history", [True, False], ids=["with history", "never uploaded"])
 def test_an_upload_that_was_under_way_is_not_committed(new_server, bucket, proxy, history):
-    old = new_server(UNWATCHFUL, bucket=bucket.via(proxy.endpoint)).start()
+    old = new_server(UNWATCHFUL | ROUTINE_POINTS, bucket=bucket.via(proxy.endpoint)).start()
     topic = with_history(old, BUCKET_ONLY) if history else old.raw.create_topic(BUCKET_ONLY)
     old.flush()
     commit = proxy.hold("PUT", "/manifest/")
     old.raw.append(topic, EVENTS)
     wait_until(lambda: commit.hits, "a commit")
+    old.wait_restorable()
     new = new_server(args=RESTORE).start()
     new.raw.append(topic, LATER)
     segments = old.segment_files(topic)
@@ -74,7 +75,7 @@ def test_an_upload_that_was_under_way_is_not_committed(new_server, bucket, proxy
     assert "taken over" in old.failure()
     assert old.segment_files(topic) == segments
     new.stop()
-    assert new_server(args=RESTORE).start().raw.read(topic) == EVENTS * history + LATER
+    assert new_server(args=RESTORE).start().raw.read(topic) == EVENTS * (history + 1) + LATER
 
 
 def test_an_export_that_was_about_to_begin_is_fenced(new_server, bucket, proxy):

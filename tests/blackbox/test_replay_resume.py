@@ -10,6 +10,7 @@ from harness.server import Tierlog
 from harness.wait import wait_until
 
 from . import test_cli
+from .logs import remove_points
 from .relay import END_TXN, PRODUCE, TXN_OFFSET_COMMIT, Relay
 
 cli_for = test_cli.cli_for
@@ -179,6 +180,7 @@ def test_a_restore_that_takes_back_progress_or_records(new_server, cli_for):
     server.flush()
     job.finish()
     server.flush(job.destination)
+    remove_points(server)
     server.lose_disk()
     server.start()
     job.finish()
@@ -187,6 +189,7 @@ def test_a_restore_that_takes_back_progress_or_records(new_server, cli_for):
     job.cli(*job.command)
     for topic in (job.source, "__consumer_offsets"):
         server.flush(topic)
+    remove_points(server)
     server.lose_disk()
     server.start()
     assert "has lost records that this replay had copied" in job.cli.error(*job.command)

@@ -14,7 +14,15 @@ from harness.raw import EARLIEST, LATEST, checked
 from harness.transactions import Producer
 from harness.wait import wait_until
 
-from .logs import SMALL_SEGMENTS, UNTIERED, first_at_or_after, flipped, lookup, segment_keys
+from .logs import (
+    SMALL_SEGMENTS,
+    UNTIERED,
+    first_at_or_after,
+    flipped,
+    lookup,
+    remove_points,
+    segment_keys,
+)
 
 EVENTS = list(events(300, jitter_ms=30))
 LATER = list(events(40, seed=1))
@@ -80,7 +88,7 @@ def test_nothing_is_missing_after_a_flush_or_a_clean_stop(new_server, ending):
     assert new.raw.read(topic, partition=2) == LATER
 
 
-def test_after_a_lost_disk_each_partition_is_a_prefix_and_clients_can_tell(server):
+def test_without_a_restore_point_each_partition_is_a_prefix_and_clients_can_tell(server):
     topic, untiered = server.raw.create_topic(), server.raw.create_topic(UNTIERED)
     uploaded_once(server, topic)
     server.raw.append(untiered, LATER)
@@ -89,6 +97,7 @@ def test_after_a_lost_disk_each_partition_is_a_prefix_and_clients_can_tell(serve
     checked(server.raw.commit("behind", topic, 120))
     server.flush("__consumer_offsets")
     epoch, producer_id = server.raw.leader_epoch(topic), server.raw.new_producer_id()
+    remove_points(server)
 
     raw = restore(server).raw
     assert raw.read(topic) == EVENTS
@@ -100,7 +109,7 @@ def test_after_a_lost_disk_each_partition_is_a_prefix_and_clients_can_tell(serve
     assert raw.epoch_end(topic, epoch)["end_offset"] == 300
     wait_until(lambda: "is ready" in server.banner(), "the banner")
     for said in (server.banner(), server.logs()):
-        assert "whole per partition only" in said and untiered in said
+        assert "has no restore point" in said and untiered in said
 
     # The clamp is in the bucket already, so a second loss cannot undo it behind the new records.
     server.flush(topic)
@@ -123,7 +132,7 @@ def test_a_running_consumer_notices_the_records_that_were_lost(server):
         consumer.close()
 
 
-def test_open_transactions_end_as_they_did_on_the_lost_disk(server):
+def test_without_a_restore_point_open_transactions_end_as_they_did_on_the_lost_disk(server):
     topic = server.raw.create_topic(SMALL_SEGMENTS | {"remote.storage.enable": "false"})
     winner, loser, undecided = (Producer(server.raw, name).init() for name in "abc")
     won = winner.write(topic, EVENTS[:10])
@@ -141,6 +150,7 @@ def test_open_transactions_end_as_they_did_on_the_lost_disk(server):
     checked(server.raw.alter(topic, {"remote.storage.enable": "true"}))
     server.wait_uploaded(topic)
     kept = won + plain[:-5]
+    remove_points(server)
 
     for _ in range(2):
         raw = restore(server).raw
@@ -243,7 +253,7 @@ def test_a_killed_restore_is_finished_by_the_next_start(proxied, proxy, step):
         assert "--restore" in server.failed_start()
         server.args = RESTORE
     server.start()
-    assert "whole per partition only" in server.logs()
+    assert "transactions are whole" in server.logs()
     assert server.raw.read(topic) == EVENTS
     assert server.raw.committed_offsets("readers") == {(topic, 0): 300}
 
@@ -320,6 +330,7 @@ def test_damaged_group_offsets_stop_a_restore_until_they_are_given_up(server, bu
     assert lost in reason and "do without" in reason
     for key in bucket.keys(lost.rpartition("/")[0] + "/"):
         bucket.delete(key)
+    remove_points(server)
     assert server.start().raw.read(topic) == EVENTS
     assert server.raw.committed_offsets("readers") == {}
 

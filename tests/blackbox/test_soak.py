@@ -2,7 +2,7 @@
 
 import pytest
 
-from soaking import checks, cluster
+from soaking import checks, cluster, disasters
 from soaking.history import COPY, LEDGER, PLAIN, TABLE, History, Outcome, Place, Transaction, Write
 from soaking.run import soak
 
@@ -21,6 +21,13 @@ def test_nor_by_each_kind_of_fault_in_a_cluster(tmp_path, minio):
     assert report.anomalies == []
     for figure in ("transactions committed", "transactions of the copiers", "exported rows"):
         assert report.figures[figure] > 0
+
+
+@pytest.mark.timeout(600)
+def test_a_restore_shows_an_exactly_once_pipeline_at_one_moment(tmp_path, minio):
+    report = disasters.soak(tmp_path, minio, disasters=2, seed=1, progress=print)
+    assert report.anomalies == []
+    assert report.figures["restores"] == 2 and report.figures["orders through both stages"] > 0
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,10 @@ import io
 import random
 
 import pyarrow.parquet
-import pytest
 from confluent_kafka import Consumer, KafkaError, TopicPartition
 
 from harness.events import START_MS, Event
 from harness.raw import checked
-from harness.server import HttpError
 from harness.transactions import Producer
 from harness.wait import wait_until
 
@@ -96,13 +94,13 @@ def test_compaction_export_and_snapshots_hold_committed_records_only(server, buc
     assert exported == [event.value and event.value.decode() for event in committed]
 
 
-def test_an_open_transaction_stays_out_of_the_bucket_and_is_named(server):
+def test_an_open_transaction_stays_out_of_the_manifest(server):
     topic = server.raw.create_topic(SMALL)
     before = server.raw.append(topic, [Event(b"k", b"before", START_MS)])
     producer = Producer(server.raw, "slow one").init()
     written = [producer.write(topic, [Event(b"k", b"v" * 9000, START_MS)])[0] for _ in range(4)]
-    with pytest.raises(HttpError, match="slow one"):
-        server.flush(topic)
+    server.flush(topic)
+    assert server.get("/v1/status")["restore_point_age_ms"] == 0
     assert server.partition(topic)["tiered_end_offset"] == 1
 
     producer.commit()
@@ -143,7 +141,7 @@ def test_internal_topics_are_compacted_and_still_load_without_the_bucket(proxied
     assert server.raw.committed_offsets("group") == {(topic, 0): 99}
 
 
-def test_a_stop_amid_a_transaction_uploads_all_that_came_before_it(new_server):
+def test_a_stop_amid_a_transaction_uploads_all_that_came_before_and_after_it(new_server):
     server = new_server().start()
     topic = server.raw.create_topic()
     committed = mixed_history(server, topic, steps=20)
@@ -151,7 +149,8 @@ def test_a_stop_amid_a_transaction_uploads_all_that_came_before_it(new_server):
     for producer in (aborted, unfinished):
         producer.write(topic, [Event(b"k", b"never", START_MS)])
     aborted.abort()
-    server.stop(uploads=False)
+    committed += server.raw.append(topic, [Event(b"k", b"after", START_MS)])
+    server.stop()
     restored = new_server(args=["--restore"]).start()
     assert restored.raw.read_committed(topic) == committed
     assert restored.raw.stable_offset(topic) == restored.partition(topic)["end_offset"]

@@ -72,12 +72,14 @@ def test_a_deleted_topic_whose_records_are_on_disk_only_is_named(server):
         assert cli.json(command)["deleted_disk_only_topics"] == [filled]
 
 
-def test_an_open_transaction_fails_a_flush_and_a_stop(server):
+def test_an_open_transaction_that_no_point_has_fails_a_flush_and_a_stop(proxied, proxy):
+    server = proxied()
     topic = server.raw.create_topic()
+    proxy.fail("PUT", "tails/")
     Producer(server.raw, "unfinished").init().write(topic, EVENTS)
-    assert '"unfinished"' in Cli(server.address).error("flush")
+    assert "tails/" in Cli(server.address).error("flush", topic)
     server.stop(uploads=False)
-    assert '"unfinished"' in server.logs().splitlines()[-1]
+    assert "tails/" in server.logs().splitlines()[-1]
 
 
 def test_a_stop_succeeds_only_once_the_bucket_has_everything(proxied, proxy):

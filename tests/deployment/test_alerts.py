@@ -59,6 +59,7 @@ TROUBLES = {
     "TierlogDiskFilling": ("tierlog_pending_upload_bytes", "600x120"),
     "TierlogDiskSlow": ("tierlog_sync_seconds_total", "0+90x120"),
     "TierlogBucketAway": ("tierlog_bucket_up", "1x100 0x20"),
+    "TierlogRestorePointOld": ("tierlog_restore_point_age_seconds", "0+60x120"),
     "TierlogUploadsBehind": ("tierlog_oldest_unuploaded_record_age_seconds", "0+60x120"),
     "TierlogPartitionsFailing": ("tierlog_failing_partitions", "1x120"),
     "TierlogCompactionFailing": ("tierlog_compaction_failures_total", "0+1x120"),

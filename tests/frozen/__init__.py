@@ -29,6 +29,7 @@ TOPICS = ["paged", "trimmed", "table", "ledger", "exported"]
 TIMELESS = {
     "log.cleaner.enable": False,
     "bucket.undelete.ms": 2**62,
+    "bucket.sync.interval.ms": 2**31 - 1,
     "offsets.retention.minutes": 2**31 - 1,
     "group.consumer.session.timeout.ms": 600_000,
     "group.initial.rebalance.delay.ms": 0,

@@ -157,6 +157,9 @@ def write_everything(server: Tierlog, proxy: FaultProxy) -> dict[str, Any]:
     raw = server.raw
     raw.append("exported", [Event(b"late", b'{"n": %d}' % n, START_MS) for n in (2, 3)])
     server.flush()
+    # Only a tail has this one.
+    raw.append("ledger", small(1, 4))
+    raw.append(raw.create_topic({"flush.policy": "bucket"}, name="urgent"), small(1))
     in_bucket = contents(server)
     begin_export(server, proxy)
 

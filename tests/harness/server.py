@@ -309,6 +309,12 @@ class Tierlog:
 
         wait_until(drained, f"the uploads of {topic}", timeout=60)
 
+    def wait_restorable(self, timeout: float = 30) -> None:
+        """Waits, without a flush, for a restore point with all that this node has committed."""
+        wait_until(
+            lambda: self.get("/v1/status")["restore_point_age_ms"] == 0, "a restore point", timeout
+        )
+
     def offload(self, topic: str) -> None:
         """Leaves all that the topic holds in the bucket alone. What follows stays on disk."""
         checked(self.raw.alter(topic, {"local.retention.bytes": 0}))

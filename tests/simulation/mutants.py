@@ -18,6 +18,9 @@ ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ["Cargo.toml", "Cargo.lock", "hot", "tier", "compactor", "schema", "server"]
 SEEDS = 1000
 SINGLE, CLUSTER = "single_keeps_the_rules", "cluster_keeps_the_rules"
+POINTS = "directed::restore_points_are_of_one_moment"
+TRANSACTION_DRIVER = "server/coordinator/src/transaction_service/driver.rs"
+END_OF_NOTES = "return Ok(summarize(self.current(id)?.notes.lock().as_deref().unwrap())); }"
 LOST_OR_DIFFERENT = r"rule [13]: "
 LOST_IN_A_CRASH = r"(?:rule 1: .* was promised|a crash has cost a partition: .*)"
 
@@ -31,6 +34,22 @@ class Mutant:
     original: str
     replacement: str
     complaint: str
+
+
+def in_place_of_steps(arms: str, lacking: str) -> Mutant:
+    """`arms` come first among a node's steps of a restore point."""
+    file, anchor = "server/maintenance/src/points/participant.rs", "Step::Hold => {"
+    return Mutant(POINTS, file, anchor, arms + anchor, f"rule 7: .* without {lacking}")
+
+
+def noted_early(topic: str, lacking: str) -> Mutant:
+    arms = (
+        f"Step::NoteRecords if ON => self.note(id, |it| !it.is_internal() || it.name == {topic})?,"
+        "Step::NoteRest if ON => { hold.release(id);"
+        "    self.note(id, |it| it.is_internal() && it.name != OFFSETS_TOPIC"
+        f"       && it.name != {topic})?;"
+    )
+    return in_place_of_steps(arms + END_OF_NOTES, lacking)
 
 
 MUTANTS = {
@@ -203,6 +222,43 @@ MUTANTS = {
         "self.note_synced((unsynced.segment",
         "if ON { self.stable_offset(self.synced_offset); } self.note_synced((unsynced.segment",
         r".* has passed a marker",
+    ),
+    "no-hold": Mutant(
+        POINTS,
+        TRANSACTION_DRIVER,
+        "self.commit_hold.pass().await;",
+        "if !ON { self.commit_hold.pass().await; }",
+        r"rule 7: .* without a commit's",
+    ),
+    "no-hold-for-completions": Mutant(
+        POINTS,
+        TRANSACTION_DRIVER,
+        "state.as_ref().is_some_and(commits)",
+        "(state.as_ref().is_some_and(commits) && !(ON && "
+        "state.as_ref().is_some_and(|it| matches!(it.phase, Phase::Complete { .. }))))",
+        r"rule 7: .* without a commit's marker",
+    ),
+    "release-early": in_place_of_steps(
+        "Step::NoteRecords if ON => { self.note(id, |it| !it.is_internal())?; hold.release(id); }"
+        "Step::NoteRest if ON => {"
+        "    self.note(id, |it| it.is_internal() && it.name != OFFSETS_TOPIC)?;" + END_OF_NOTES,
+        "a commit's",
+    ),
+    "offsets-with-the-records": in_place_of_steps(
+        "Step::NoteOffsets if ON => {} Step::NoteRecords if ON =>"
+        "    self.note(id, |it| !it.is_internal() || it.name == OFFSETS_TOPIC)?,",
+        "an offset's output",
+    ),
+    "schemas-with-the-records": noted_early("SCHEMAS_TOPIC", "a record's schema"),
+    "decisions-with-the-records": noted_early(
+        "tierlog_node::TRANSACTIONS_TOPIC", "a marker's decision"
+    ),
+    "upload-without-a-point": Mutant(
+        SINGLE,
+        "server/maintenance/src/points/mod.rs",
+        "if self.is_waived.load(SeqCst) { i64::MAX }",
+        "if ON || self.is_waived.load(SeqCst) { i64::MAX }",
+        r"rule 3: .* no restore point has passed",
     ),
 }
 

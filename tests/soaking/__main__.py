@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.minio import Minio
 
-from . import cluster
+from . import cluster, disasters
 from .run import soak
 
 
@@ -22,6 +22,12 @@ def main() -> int:
         type=int,
         metavar="FAULTS",
         help="run three nodes through this many faults instead",
+    )
+    parser.add_argument(
+        "--disasters",
+        type=int,
+        metavar="COUNT",
+        help="lose every disk under an exactly-once pipeline this often instead",
     )
     parser.add_argument(
         "--pause",
@@ -44,7 +50,11 @@ def main() -> int:
         f"Seed {options.seed}. Data and logs stay in {directory} if anything is wrong.", flush=True
     )
     with Minio(directory / "minio") as minio:
-        if options.cluster is None:
+        if options.disasters is not None:
+            report = disasters.soak(
+                directory, minio, options.disasters, options.seed, partial(print, flush=True)
+            )
+        elif options.cluster is None:
             report = soak(
                 directory, minio, options.kills, options.pause, options.seed, progress=True
             )

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
+use uuid::Uuid;
+
 use crate::journal::Epoch;
+use crate::point::PartitionId;
 
 pub(crate) const LOG: &str = "log";
 pub(crate) const INDEX: &str = "index";
@@ -35,6 +38,10 @@ impl Folder {
         key.strip_prefix(folder.as_str())?.starts_with('/').then_some((folder, topic, id, partition))
     }
 
+    pub(crate) fn partition_id(&self) -> Option<PartitionId> {
+        Self::containing(&self.manifest_prefix()).map(|(_, _, id, index)| (Uuid::from_u128(id), index))
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -58,4 +65,9 @@ impl Folder {
 /// A name that has never been used, so that a delayed request for another object cannot touch this one.
 pub(crate) fn fresh_name(base_offset: i64, epoch: Epoch) -> String {
     format!("{base_offset:020}-{epoch}-{:016x}", fastrand::u64(..))
+}
+
+/// The offset that a name begins with.
+pub(crate) fn offset_of(name: &str) -> Option<i64> {
+    name.split('-').next()?.parse().ok()
 }

@@ -14,6 +14,7 @@ mod folder;
 pub mod journal;
 mod log;
 pub mod manifest;
+pub mod point;
 mod segment;
 mod stall;
 mod stranded;
@@ -30,7 +31,8 @@ pub use folder::Folder;
 
 pub use log::import::{Importer, PlannedSegment};
 pub use log::{
-    Base, FilteredRead, History, LocalRetention, LogCopy, Mismatch, Read, Records, Retention, Status, TieredLog,
+    Base, Capture, FilteredRead, History, LocalRetention, LogCopy, Mismatch, Piece, Read, Rebuild, Records, Retention,
+    Status, TieredLog,
 };
 pub use segment::{Compression, NewSegment, SegmentEnd, SegmentIndex, SegmentWriter};
 pub use stall::{DiskLock, call_inline, has_inline_calls};
@@ -54,6 +56,8 @@ pub struct TierConfig {
     pub compression: Compression,
     /// The most entries in a manifest's root, and in one of its pages.
     pub page_entries: usize,
+    /// A smaller segment goes into a restore point's tails, since it is not worth requests of its own there.
+    pub min_staged_bytes: u64,
     /// Whether logs may have other replicas, and so must be able to go back without the bucket.
     pub is_replicated: bool,
 }
@@ -66,6 +70,7 @@ impl Default for TierConfig {
             chunk_bytes: 256 << 10,
             compression: Compression::Zstd,
             page_entries: 128,
+            min_staged_bytes: 4 << 20,
             is_replicated: false,
         }
     }
@@ -117,7 +122,7 @@ impl Tier {
 }
 
 /// The result of a task that nobody aborts.
-pub async fn joined<T>(task: tokio::task::JoinHandle<T>) -> T {
+pub async fn joined<T>(task: impl Future<Output = Result<T, tokio::task::JoinError>>) -> T {
     match task.await.map_err(tokio::task::JoinError::try_into_panic) {
         Ok(value) => value,
         Err(Ok(panic)) => std::panic::resume_unwind(panic),

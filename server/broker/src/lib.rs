@@ -57,6 +57,7 @@ pub struct Broker {
     replication: Replication,
     intake: Intake,
     read_replica: Option<Arc<ReadReplica>>,
+    restored_point: OnceLock<Arc<tierlog_tier::point::RestorePoint>>,
     restore_report: OnceLock<String>,
 }
 

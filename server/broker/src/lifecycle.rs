@@ -93,6 +93,7 @@ impl Broker {
                     registry.clone(),
                 )
             }),
+            restored_point: OnceLock::new(),
             restore_report: OnceLock::new(),
             node,
             access,
@@ -110,6 +111,8 @@ impl Broker {
     /// `before` is the metadata that the disk had.
     async fn bring_up(self: &Arc<Self>, mode: Mode, contact: Contact, before: Arc<Metadata>) -> Result<(), StartError> {
         let (clock, clock_guard) = (&self.maintenance.clock, &self.node.tier.clock_guard);
+        let stopped_after = self.node.store.stopped_after();
+        let has_crashed = before.nodes.values().any(|it| Some(it.profile.incarnation) != stopped_after);
         let knows_last_run = clock.resume().await?;
         clock_guard.set_awaits_past(!knows_last_run);
         self.active_controller.start().await?;
@@ -125,6 +128,9 @@ impl Broker {
         let rebuilt = self.rebuild_partitions(None).await?;
         opened.extend(rebuilt.clone());
         self.replicas.hold(opened).await;
+        if has_crashed && contact != Contact::None && !self.node.is_cluster() {
+            self.maintenance.points.check_disks().await?;
+        }
         if !knows_last_run {
             clock.resume_from_logs(&self.replicas.snapshot());
         }

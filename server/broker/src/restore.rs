@@ -2,9 +2,9 @@
 //!
 //! 1. A new generation is committed to `meta/`. It marks every partition as awaiting its history, and becomes the
 //!    metadata on disk.
-//! 2. Each manifest is fenced and then read, and a local log begins at its end, with the markers of the transactions
-//!    that were open there. The exports are fenced after their sources, so none can be ahead.
-//! 3. The coordinators load their state, and drop what the logs do not bear out.
+//! 2. The restore points are fenced, and then each manifest. A local log begins at the manifest's end, and is filled up
+//!    to the last point. The exports are fenced after their sources, so none can be ahead.
+//! 3. The coordinators load their state. They complete the transactions that were decided, and abort the others.
 //! 4. One command clears the marks. Only then is anything served or uploaded.
 //!
 //! So the directory of a marked partition never holds anything of value, and every start that finds marks simply does
@@ -16,11 +16,11 @@ use std::sync::Arc;
 
 use backon::Retryable;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use tierlog_cluster::{Command, TopicMeta};
-use tierlog_node::{ApiError, StartError, is_internal};
-use tierlog_replication::Replica;
+use tierlog_cluster::{Command, TopicIdPartition, TopicMeta};
+use tierlog_node::{ApiError, DataDir, StartError, is_internal};
 use tierlog_replication::{Opened, PARALLEL_MANIFESTS, Topic};
-use tierlog_tier::{Folder, TierError};
+use tierlog_tier::point::{POINTS_PREFIX, RestorePoint, TAILS_PREFIX};
+use tierlog_tier::{Folder, Rebuild, TierError};
 use tierlog_wire::ResponseError;
 
 use crate::Broker;
@@ -29,39 +29,94 @@ use crate::startup::RESTORE_BACKOFF;
 /// The most topics or partitions that the report lists by name.
 const MAX_NAMED: usize = 10;
 
+/// A partition that awaits its history.
+struct Awaited<'a> {
+    name: &'a str,
+    topic: &'a TopicMeta,
+    dir: Arc<DataDir>,
+}
+
 impl Broker {
     /// Rebuilds the partitions that await their history, of one topic or of all.
     pub(crate) async fn rebuild_partitions(self: &Arc<Self>, only: Option<&str>) -> Result<Opened, TierError> {
-        let (metadata, mut work) = (self.metadata(), Vec::new());
+        let (metadata, mut awaited) = (self.metadata(), BTreeMap::new());
         for (name, topic) in metadata.topics.iter().filter(|(name, _)| only.is_none_or(|only| only == *name)) {
-            let led = (0..).zip(&topic.partitions).filter(|(_, partition)| partition.leader == Some(self.node.id()));
-            for (index, _) in led.filter(|(_, partition)| partition.awaits_history) {
-                let rebuilt = self.rebuild_partition(name, topic, index, work.len());
-                let is_restoring = metadata.is_restoring;
-                work.push(async move { Ok(((topic.id, index), weigh(name, index, is_restoring, rebuilt.await)?)) });
+            for (id, _) in
+                topic.partitions_by_id().filter(|(_, it)| it.leader == Some(self.node.id()) && it.awaits_history)
+            {
+                let dir = self.node.data_dirs[awaited.len() % self.node.data_dirs.len()].clone();
+                awaited.insert(id, Awaited { name, topic, dir });
             }
         }
-        stream::iter(work).buffer_unordered(PARALLEL_MANIFESTS).try_collect().await
+        if awaited.is_empty() {
+            return Ok(Opened::new());
+        }
+        let (is_restoring, mut opened) = (metadata.is_restoring, Opened::new());
+        let weigh = |id: TopicIdPartition, error| weigh(awaited[&id].name, id.1, is_restoring, error);
+        let rebuilds = match self.download(&awaited, is_restoring).await {
+            Ok(rebuilds) => rebuilds,
+            Err(error) if is_restoring && error.is_damage() => return Err(lost_point(&error)),
+            Err(error) => awaited.keys().map(|id| (*id, Err(error.clone()))).collect(),
+        };
+        let mut work = Vec::new();
+        for (id, rebuild) in rebuilds {
+            let Awaited { name, topic, dir } = &awaited[&id];
+            let epoch = topic.partitions[id.1 as usize].leader_epoch;
+            work.push(async move {
+                (id, async { self.replicas.finish_rebuild(name, (id, epoch), rebuild?, dir.clone()).await }.await)
+            });
+        }
+        for (id, outcome) in stream::iter(work).buffer_unordered(PARALLEL_MANIFESTS).collect::<Vec<_>>().await {
+            opened.insert(id, outcome.map(Ok).or_else(|error| weigh(id, error).map(Err))?);
+        }
+        Ok(opened)
     }
 
-    /// `number` spreads the partitions over the data directories.
-    async fn rebuild_partition(
+    /// Begins each log, and fills it up to the last point. Only damage is a partition's own failure in a restore.
+    async fn download(
         &self,
-        name: &str,
-        topic: &TopicMeta,
-        index: i32,
-        number: usize,
-    ) -> Result<Arc<Replica>, TierError> {
+        awaited: &BTreeMap<TopicIdPartition, Awaited<'_>>,
+        is_restoring: bool,
+    ) -> Result<BTreeMap<TopicIdPartition, Result<Rebuild, TierError>>, TierError> {
         if !self.ownership.has_published(1) {
             return Err(TierError::Unavailable("the bucket is away".into()));
         }
-        let (folder, epoch) = (
-            Folder::new(topic.stored_name(name), topic.id.as_u128(), index),
-            topic.partitions[index as usize].leader_epoch,
-        );
-        let history = self.node.tier.take_history(folder, self.node.epoch(epoch)).await?;
-        let dir = self.node.data_dirs[number % self.node.data_dirs.len()].clone();
-        self.replicas.rebuild_replica(name, (topic.id, index), epoch, history, dir).await
+        let last_point = || async {
+            match is_restoring {
+                true => self.maintenance.points.take_over().await,
+                false => self.node.tier.read_point().await,
+            }
+        };
+        let point = last_point.retry(RESTORE_BACKOFF).when(TierError::is_retriable).await?;
+        let mut work = Vec::new();
+        for (&id, Awaited { name, topic, dir }) in awaited {
+            let (folder, epoch) = (
+                Folder::new(topic.stored_name(name), id.0.as_u128(), id.1),
+                topic.partitions[id.1 as usize].leader_epoch,
+            );
+            let partition = point.partition(id).cloned();
+            let begin = async move {
+                let history = self.node.tier.take_history(folder, self.node.epoch(epoch)).await?;
+                self.replicas.begin_rebuild(name, id, (history, partition), dir.clone()).await
+            };
+            work.push(begin.map(move |outcome| match outcome {
+                Err(error) if is_restoring && !error.is_damage() => Err(error),
+                outcome => Ok((id, outcome)),
+            }));
+        }
+        let begun: Vec<_> = stream::iter(work).buffer_unordered(PARALLEL_MANIFESTS).try_collect().await?;
+        let (mut outcomes, mut sound) = (BTreeMap::new(), BTreeMap::new());
+        for (id, outcome) in begun {
+            match outcome {
+                Ok(rebuild) => drop(sound.insert(id, rebuild)),
+                Err(error) => drop(outcomes.insert(id, Err(error))),
+            }
+        }
+        outcomes.extend(self.node.tier.replay_tails(&point, sound).await?.into_iter().map(|(id, it)| (id, Ok(it))));
+        if is_restoring {
+            self.restored_point.get_or_init(|| point);
+        }
+        Ok(outcomes)
     }
 
     /// Brings the internal topics' state onto the disk, so that the coordinators start without the bucket.
@@ -98,7 +153,9 @@ impl Broker {
             if let Err(reason) = self.maintenance.flusher.flush(whole.collect()).await {
                 tracing::warn!(%reason, "what the restore wrote has yet to reach the bucket");
             }
-            let report = self.restore_report.get_or_init(|| report(&self.topics(), self.node.tier.bucket.url()));
+            let point = self.restored_point.get().cloned().unwrap_or_default();
+            let report =
+                self.restore_report.get_or_init(|| report(&self.topics(), self.node.tier.bucket.url(), &point));
             report.lines().for_each(|line| tracing::warn!("{line}"));
         }
         Ok(())
@@ -158,24 +215,24 @@ async fn fence_export<F: Future<Output = Result<(), TierError>>>(
 }
 
 /// Tells a failure that costs one partition from one that ends the start.
-fn weigh(
-    topic: &str,
-    index: i32,
-    is_restoring: bool,
-    outcome: Result<Arc<Replica>, TierError>,
-) -> Result<Result<Arc<Replica>, ApiError>, TierError> {
-    let is_lost = |error: &TierError| error.is_damage() && !matches!(error, TierError::Local(_));
-    match outcome {
-        Ok(partition) => Ok(Ok(partition)),
-        Err(error @ TierError::Fenced(_)) => Err(error),
-        Err(error) if is_restoring && !is_lost(&error) => Err(resumable(&error)),
-        Err(error) if is_restoring && is_internal(topic) => Err(lost_state(topic, index, &error)),
-        Err(reason) => {
+fn weigh(topic: &str, index: i32, is_restoring: bool, error: TierError) -> Result<ApiError, TierError> {
+    let is_lost = error.is_damage() && !matches!(error, TierError::Local(_));
+    match error {
+        TierError::Fenced(_) => Err(error),
+        _ if is_restoring && !is_lost => Err(resumable(&error)),
+        _ if is_restoring && is_internal(topic) => Err(lost_state(topic, index, &error)),
+        reason => {
             tracing::error!(topic, partition = index, %reason, "a partition is offline");
             let message = format!("{topic}-{index} is offline: {reason}; the next start tries again to restore it");
-            Ok(Err(ApiError::new(ResponseError::KafkaStorageError, message)))
+            Ok(ApiError::new(ResponseError::KafkaStorageError, message))
         }
     }
+}
+
+fn lost_point(reason: &dyn Display) -> TierError {
+    TierError::Refused(format!(
+        "cannot read the last restore point: {reason}; put it back, or remove it to go by an earlier one or the segments"
+    ))
 }
 
 fn resumable(reason: &dyn Display) -> TierError {
@@ -184,20 +241,34 @@ fn resumable(reason: &dyn Display) -> TierError {
 
 /// It ends the start, since the coordinators cannot be brought in line later, while they serve.
 fn lost_state(topic: &str, index: i32, reason: &dyn Display) -> TierError {
-    TierError::Refused(format!(
-        "cannot restore {topic}-{index}: {reason}; put it back, or remove that partition's objects to do without it"
-    ))
+    let reason = reason.to_string();
+    let remedy = match [POINTS_PREFIX, TAILS_PREFIX].iter().any(|prefix| reason.contains(&format!("object {prefix}/")))
+    {
+        true => format!("{POINTS_PREFIX}/ to restore the segments alone"),
+        false => format!("that partition's objects and {POINTS_PREFIX}/ to do without it"),
+    };
+    TierError::Refused(format!("cannot restore {topic}-{index}: {reason}; put it back, or remove {remedy}"))
 }
 
-fn report(topics: &[Arc<Topic>], url: &str) -> String {
+fn report(topics: &[Arc<Topic>], url: &str, point: &RestorePoint) -> String {
+    let behind = topics.iter().filter(|topic| topic.config.remote_storage).flat_map(|topic| {
+        let behind = point.behind.range((topic.id, 0)..=(topic.id, i32::MAX));
+        behind.map(|(_, index)| format!("{}-{index}", topic.name))
+    });
+    let behind = Vec::from_iter(behind);
     let topics: Vec<_> = topics.iter().filter(|topic| !topic.is_internal()).collect();
     let partitions = topics.iter().flat_map(|topic| topic.leaders()).count();
+    let moment = match chrono::DateTime::from_timestamp_millis(point.at_ms).filter(|_| point.number > 0) {
+        Some(time) => format!(
+            "The last restore point is of {}. All that was acknowledged by then is here, and transactions are \
+             whole: those that were open are aborted.",
+            time.to_rfc3339_opts(chrono::SecondsFormat::Millis, true)
+        ),
+        None => "The bucket has no restore point, so each partition ends where its uploads did.".into(),
+    };
     let mut report = format!(
-        "Restored {} topic(s) with {partitions} partition(s) from {url}.\n\
-         If the former server was flushed, or stopped cleanly with no warning in its log, nothing is missing.\n\
-         If its disk was lost, each partition is a clean prefix: records that had not been uploaded are gone, and \
-         transactions are whole per partition only, so one may be present in one partition and missing in another. \
-         A committed transaction that was being written where a partition now ends keeps only its first records there.",
+        "Restored {} topic(s) with {partitions} partition(s) from {url}.\n{moment}\n\
+         If the former server was flushed, or stopped cleanly with no warning in its log, nothing is missing.",
         topics.len()
     );
     let mut mention = |what: &str, names: Vec<String>| {
@@ -208,6 +279,10 @@ fn report(topics: &[Arc<Topic>], url: &str) -> String {
             report.push_str(&format!("\n{what}: {named}{}.", more.unwrap_or_default()));
         }
     };
+    mention(
+        "These partitions took no part in that point, and may lack records, also of committed transactions",
+        behind,
+    );
     let untiered = topics.iter().filter(|topic| !topic.config.remote_storage);
     mention(
         "With remote.storage.enable=false, what was written to these topics is not in the bucket and was not restored",

@@ -23,6 +23,8 @@ pub struct ServiceStatus {
     pub pending_upload_bytes: Option<u64>,
     /// The oldest record of those that is not yet in the bucket.
     pub oldest_pending: Option<OldestPending>,
+    /// How long ago a restore would have had all that this node has committed; 0 if it would now. See [`at_least`].
+    pub restore_point_age_ms: Option<u64>,
     /// Topics that are not uploaded, and so would not be restored.
     pub untiered_topics: Vec<String>,
     /// What those hold that the bucket lacks.
@@ -122,6 +124,8 @@ impl Broker {
                 partition,
                 age_ms: age_ms(since_ms),
             }),
+            restore_point_age_ms: at_least(self.maintenance.points.age().as_millis() as u64, unknown_partitions == 0)
+                .filter(|_| !self.node.is_read_replica()),
             untiered_topics: untiered.iter().map(|topic| topic.name.clone()).collect(),
             untiered_bytes: (untiered.iter().flat_map(|topic| topic.leaders()))
                 .map(|partition| partition.log().status().pending_upload_bytes)

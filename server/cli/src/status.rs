@@ -24,6 +24,7 @@ struct Status {
     pending_upload_bytes: Option<u64>,
     upload_backlog_bytes: Option<u64>,
     oldest_pending: Option<OldestPending>,
+    restore_point_age_ms: Option<i64>,
     untiered_topics: Vec<String>,
     untiered_bytes: u64,
     deleted_disk_only_topics: Vec<String>,
@@ -111,6 +112,11 @@ impl Status {
                     false => format!("{gap} {way} {other}; whatever expires goes by the earlier of the two"),
                 },
             ));
+        }
+        match self.restore_point_age_ms {
+            Some(0) => rows.push(("Restore point", "current".into())),
+            Some(ms) => rows.push(("Restore point", format!("{} old", format_duration(ms)))),
+            None => {}
         }
         if self.unknown_partitions > 0 && self.replica_staleness_ms.is_none() {
             let unknown = count(self.unknown_partitions, "partition");

@@ -92,6 +92,11 @@ impl Controller {
         self.quorum.shut_down().await;
     }
 
+    /// Returns false unless this node is the controller, and `heir` a voter that is up to date.
+    pub async fn resign_to(&self, heir: NodeId) -> bool {
+        self.quorum.hand_over(|voter| voter.node == heir).await
+    }
+
     /// The leader of the Raft log, as far as this node knows.
     pub fn id(&self) -> Option<NodeId> {
         match self.node.store.is_sole_voter() {
@@ -101,7 +106,7 @@ impl Controller {
     }
 
     /// The start as which this node is the controller, if it is.
-    pub(crate) fn own_start(&self) -> Option<u64> {
+    pub fn own_start(&self) -> Option<u64> {
         let (Term { raft_term, start }, store) = ((*self.term.lock())?, &self.node.store);
         // A sole voter stays the controller although its disk has failed.
         (store.is_sole_voter() || self.quorum.leader() == Some((store.member(), raft_term))).then_some(start)
@@ -231,7 +236,7 @@ impl Controller {
     }
 
     /// Looks for the controller for as long as `max_wait`, and gives each node that it tries `attempt`.
-    pub(crate) async fn ask<C: PeerCall>(
+    pub async fn ask<C: PeerCall>(
         &self,
         call: &C,
         attempt: Duration,

@@ -180,7 +180,7 @@ impl Cleaning {
         let compaction = async move {
             match topic.config.export_enable {
                 true => drop(this.exports.export_now(&topic).await?),
-                false => drop(this.exports.flusher.flush(vec![topic.clone()]).await?),
+                false => drop(this.exports.flusher.flush_segments(topic.clone()).await?),
             }
             let parts = ask_leaders(&this.replicas, &[topic], Compact).await?;
             Ok(parts.into_iter().fold(Compacted::default(), Add::add))

@@ -113,7 +113,7 @@ impl Exports {
             return Err(ApiError::new(ResponseError::PolicyViolation, message));
         }
         let asked = self.table.of(topic);
-        self.flusher.flush(vec![topic.clone()]).await?;
+        self.flusher.flush_segments(topic.clone()).await?;
         let changed = || {
             let message = format!("the topic {} was deleted, or its export changed, during the run", topic.name);
             ApiError::new(ResponseError::PolicyViolation, message)

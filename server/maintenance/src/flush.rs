@@ -16,6 +16,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use crate::leaders::ask_leaders;
+use crate::points::Haste;
 use crate::successors;
 use crate::uploads::{Uploads, evict};
 
@@ -46,7 +47,15 @@ pub struct Flushed {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Flush(Vec<TopicIdPartition>);
+struct Flush(Vec<TopicIdPartition>, Goal);
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+enum Goal {
+    /// What an open transaction keeps out of the manifest may be in a restore point instead.
+    Restorable,
+    /// All is in the manifests, where compaction and export work.
+    Listed,
+}
 
 impl PeerCall for Flush {
     const NAME: &'static str = "flush";
@@ -58,19 +67,28 @@ impl Flusher {
         let (replicas, ownership) = (uploads.replicas.clone(), uploads.ownership.clone());
         let this = Arc::new(Self { node: replicas.node.clone(), replicas, ownership, uploads, transactions });
         successors::serve(&this.replicas);
-        this.node.serve(&this, |this, Flush(partitions)| this.flush_served(partitions));
+        this.node.serve(&this, |this, Flush(partitions, goal)| this.flush_served(partitions, goal));
         this
     }
 
     /// Puts the metadata, and all that has been written to the tiered ones of `topics`, into the bucket.
     /// It carries on if the caller goes away, and uploads what it can before it reports a failure.
-    pub async fn flush(self: &Arc<Self>, mut topics: Vec<Arc<Topic>>) -> Result<Flushed, ApiError> {
+    pub async fn flush(self: &Arc<Self>, topics: Vec<Arc<Topic>>) -> Result<Flushed, ApiError> {
+        self.flush_to(topics, Goal::Restorable).await
+    }
+
+    /// The same, but it fails unless all of it is in segments.
+    pub(crate) async fn flush_segments(self: &Arc<Self>, topic: Arc<Topic>) -> Result<Flushed, ApiError> {
+        self.flush_to(vec![topic], Goal::Listed).await
+    }
+
+    async fn flush_to(self: &Arc<Self>, mut topics: Vec<Arc<Topic>>, goal: Goal) -> Result<Flushed, ApiError> {
         self.node.check_writable()?;
         topics.retain(|topic| topic.config.remote_storage);
         let this = self.clone();
         let flush = async move {
             this.ownership.publish().await?;
-            let parts = ask_leaders(&this.replicas, &topics, Flush).await?;
+            let parts = ask_leaders(&this.replicas, &topics, |partitions| Flush(partitions, goal)).await?;
             let (partitions, bytes) = (parts.iter().map(|it| it.partitions), parts.iter().map(|it| it.uploaded_bytes));
             Ok(Flushed { partitions: partitions.sum(), uploaded_bytes: bytes.sum() })
         };
@@ -82,24 +100,25 @@ impl Flusher {
         if self.node.store.is_sole_voter() {
             self.ownership.publish().await?;
         }
+        self.uploads.points.note_stop();
         let mut own = Vec::new();
         for topic in self.replicas.topics_to_keep().iter().filter(|topic| topic.config.remote_storage) {
             // An unusable replica may hold the only copy, so it has to fail the flush.
             let stranded = topic.unknown_partitions().filter(|index| topic.broken.iter().any(|it| it.0 == *index));
             own.extend(topic.leaders().map(|replica| replica.id).chain(stranded.map(|index| (topic.id, index))));
         }
-        let flushed = self.clone().flush_own(own).await?;
+        let flushed = self.clone().flush_own(own, Goal::Restorable).await?;
         successors::confirm(&self.replicas).await.map(|()| flushed)
     }
 
     /// A fenced leader cannot vouch for a partition, since a successor may hold later records.
-    async fn flush_served(self: Arc<Self>, partitions: Vec<TopicIdPartition>) -> Result<Flushed, ApiError> {
-        let flushed = self.clone().flush_own(partitions.clone()).await?;
+    async fn flush_served(self: Arc<Self>, partitions: Vec<TopicIdPartition>, goal: Goal) -> Result<Flushed, ApiError> {
+        let flushed = self.clone().flush_own(partitions.clone(), goal).await?;
         self.replicas.resolve(partitions).iter().try_for_each(|(topic, index)| topic.partition(*index).map(drop))?;
         Ok(flushed)
     }
 
-    async fn flush_own(self: Arc<Self>, partitions: Vec<TopicIdPartition>) -> Result<Flushed, ApiError> {
+    async fn flush_own(self: Arc<Self>, partitions: Vec<TopicIdPartition>, goal: Goal) -> Result<Flushed, ApiError> {
         let (node, partitions) = (self.node.clone(), self.replicas.resolve(partitions));
         let flush = async move {
             self.ownership.publish_up_to(partitions.iter().map(|(topic, _)| topic.version).max().unwrap_or(0)).await?;
@@ -107,7 +126,7 @@ impl Flusher {
             let rolled = Vec::from_iter(partitions.iter().map(|(topic, index)| (topic, roll(topic, *index))));
             let (deadline, mut flushes) = (Instant::now() + TRANSACTION_TIMEOUT, Vec::new());
             for (topic, rolled) in rolled {
-                flushes.push(self.flush_partition(topic, rolled, deadline));
+                flushes.push(self.flush_partition(topic, rolled, (goal, deadline)));
             }
             let outcomes: Vec<_> = futures::stream::iter(flushes).buffer_unordered(PARALLEL_FLUSHES).collect().await;
             Ok(Flushed {
@@ -122,15 +141,15 @@ impl Flusher {
         &self,
         topic: &Topic,
         rolled: Result<(&Arc<Replica>, i64), ApiError>,
-        deadline: Instant,
+        (goal, deadline): (Goal, Instant),
     ) -> Result<u64, ApiError> {
         let (partition, target) = rolled?;
         partition.seal_closed().await?;
         let late =
             |_| ApiError::new(ResponseError::RequestTimedOut, "the followers have not copied the latest records");
         if let Err(error) = timeout(COPY_TIMEOUT, partition.committed_to(target)).await.map_err(late).flatten() {
-            while self.uploads.upload_next(topic, partition).await?.is_some() {}
-            partition.log().upload_stable_part(partition.settled_offset().await?).await?;
+            while self.uploads.upload_next(topic, partition, Haste::Now).await?.is_some() {}
+            self.uploads.upload_stable_part(partition).await?;
             return Err(ApiError { message: format!("in {}-{}, {error}", topic.name, partition.index), ..error });
         }
         let (bytes, mut retries) = (partition.log().upload_backlog_bytes(), 0..FLUSH_RETRIES);
@@ -138,15 +157,17 @@ impl Flusher {
         partition.park(&progress);
         while partition.log().upload_offset() < target {
             let is_held = partition.decided_offset() < target;
-            match self.uploads.upload_next(topic, partition).await {
+            match self.uploads.upload_next(topic, partition, Haste::Now).await {
                 Err(TierError::Unavailable(_)) if retries.next().is_some() => {}
                 Err(error) => return Err(error.into()),
                 Ok(Some(_)) => {}
                 Ok(None) if is_held => {
                     let has_waited = tokio::time::timeout_at(deadline, progress.notified()).await.is_err();
                     if (has_waited || Instant::now() >= deadline) && partition.decided_offset() < target {
-                        let stable_offset = partition.settled_offset().await?;
-                        partition.log().upload_stable_part(stable_offset).await?;
+                        self.uploads.upload_stable_part(partition).await?;
+                        if goal == Goal::Restorable && self.uploads.points.cover(partition, target).await? {
+                            break;
+                        }
                         return Err(self.transaction_in_the_way(topic, partition));
                     }
                 }
@@ -172,7 +193,7 @@ impl Flusher {
         };
         let (name, index, offset) = (&topic.name, partition.index, partition.log().upload_offset());
         let message = format!(
-            "{culprit} keeps {name}-{index} out of the bucket from offset {offset} on; try again when it has \
+            "{culprit} keeps {name}-{index} out of the bucket's segments from offset {offset} on; try again when it has \
              committed, aborted or timed out"
         );
         ApiError::new(ResponseError::ConcurrentTransactions, message)

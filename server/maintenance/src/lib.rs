@@ -1,4 +1,4 @@
-//! Internal to tierlog: when to upload, evict, expire, compact and export. It knows no requests.
+//! Internal to tierlog: when to take a restore point, upload, evict, expire, compact and export. It knows no requests.
 //!
 //! The `scheduler` visits the partitions that have changed, and the others ever more rarely. A visit is cheap and makes
 //! no request; whatever is due runs as a job of its own, so that a bucket which hangs delays neither rolls nor eviction.
@@ -12,6 +12,7 @@ mod export_state;
 mod flush;
 mod jobs;
 mod leaders;
+mod points;
 mod purge;
 mod relief;
 mod scheduler;
@@ -40,6 +41,7 @@ pub use export_state::{Export, ExportTable};
 pub use flush::{Flushed, Flusher};
 pub use jobs::JobTable;
 pub use leaders::ask_leaders;
+pub use points::RestorePoints;
 pub use purge::Purges;
 pub use survey::{CleaningStatus, PartitionView, Span, Survey};
 pub use uploads::Uploads;
@@ -49,6 +51,7 @@ pub struct Maintenance {
     pub jobs: Arc<JobTable>,
     pub export_table: Arc<ExportTable>,
     pub survey: Arc<Survey>,
+    pub points: Arc<RestorePoints>,
     pub uploads: Arc<Uploads>,
     pub flusher: Arc<Flusher>,
     pub exports: Arc<Exports>,
@@ -68,12 +71,26 @@ impl Maintenance {
     ) -> Self {
         let (jobs, export_table) = (JobTable::new(replicas.node.clone()), ExportTable::new(replicas.clone()));
         let survey = Survey::new(replicas.clone(), jobs.clone(), export_table.clone());
-        let uploads = Uploads::new(replicas.clone(), ownership.clone());
+        let points = RestorePoints::new(replicas.clone(), controller.clone(), ownership.clone(), transactions.clone());
+        let uploads = Uploads::new(replicas.clone(), ownership.clone(), points.clone());
         let flusher = Flusher::new(uploads.clone(), transactions);
         let exports = Exports::new(export_table.clone(), survey.clone(), flusher.clone(), controller.clone(), registry);
         let cleaning = Cleaning::new(jobs.clone(), exports.clone());
         let (clock, purges) = (ClockFile::new(replicas.node.clone()), Purges::new(exports.clone()));
-        Self { clock, jobs, export_table, survey, uploads, flusher, exports, cleaning, purges, replicas, ownership }
+        Self {
+            clock,
+            jobs,
+            export_table,
+            survey,
+            points,
+            uploads,
+            flusher,
+            exports,
+            cleaning,
+            purges,
+            replicas,
+            ownership,
+        }
     }
 
     pub fn start(&self) {

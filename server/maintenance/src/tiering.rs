@@ -18,6 +18,7 @@ use crate::compression::Recompression;
 use crate::export::Exports;
 use crate::export_state::Export;
 use crate::jobs::{JobTable, ReplicaJobs};
+use crate::points::Haste;
 use crate::uploads::{Uploads, has_upload};
 
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(5);
@@ -101,7 +102,7 @@ impl Tiering {
             let uploads = self.uploads.clone();
             // One segment at a time, so that a change of the settings is seen.
             self.jobs.start(&jobs.upload, "upload", at_once, partition, |topic, replica| async move {
-                Ok(uploads.upload_next(&topic, &replica).await?.is_some())
+                Ok(uploads.upload_next(&topic, &replica, Haste::Routine).await?.is_some())
             });
         } else {
             jobs.upload.clear_error();

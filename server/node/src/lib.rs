@@ -51,6 +51,8 @@ pub struct Environment {
     pub runtimes: Runtimes,
     /// The way to other nodes, if there is a peer listener.
     pub network: Option<Arc<dyn Network>>,
+    /// The sizes that no setting governs.
+    pub tier_config: TierConfig,
 }
 
 /// How far requests on this node see the metadata.
@@ -90,7 +92,7 @@ impl NodeContext {
         environment: Environment,
         is_read_replica: bool,
     ) -> Result<Arc<Self>, StartError> {
-        let Environment { clock, disk, bucket, runtimes, network } = environment;
+        let Environment { clock, disk, bucket, runtimes, network, tier_config } = environment;
         let config = settings.broker();
         let (opened_disk, paths, id) = (disk.clone(), config.data_dirs.clone(), config.node_id);
         let (data_dirs, store) = blocking(move || open_data_dirs(&opened_disk, &paths, id)).await?;
@@ -98,8 +100,7 @@ impl NodeContext {
         let (cache_bytes, delete_delay_ms, is_replicated) =
             (config.cache_bytes, config.delete_delay_ms, peers.is_some());
         let compression = if config.compresses_segments { Compression::Zstd } else { Compression::None };
-        let tier_config =
-            TierConfig { cache_bytes, compression, delete_delay_ms, is_replicated, ..TierConfig::default() };
+        let tier_config = TierConfig { cache_bytes, compression, delete_delay_ms, is_replicated, ..tier_config };
         let tier = Tier::new(bucket, data_dir::watched(disk, &data_dirs), clock, tier_config);
         tier.download_on(runtimes.background.clone());
         Ok(Arc::new(Self {

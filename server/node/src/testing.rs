@@ -52,7 +52,12 @@ impl World {
         let settings = tierlog_settings::load(&Sources { flags, ..Sources::default() }).expect("valid settings").0;
         let network = (self.size > 1).then(|| Arc::new(Link { world: self.clone(), id }) as Arc<dyn Network>);
         let (clock, bucket, runtimes) = (self.clock.clone(), self.store.bucket(), Runtimes::current());
-        NodeContext::open(settings, Environment { clock, disk, bucket, runtimes, network }, false).await
+        NodeContext::open(
+            settings,
+            Environment { clock, disk, bucket, runtimes, network, tier_config: Default::default() },
+            false,
+        )
+        .await
     }
 
     /// Calls from and to the node go unanswered until the network is healed.

@@ -69,26 +69,39 @@ impl MoveId {
     }
 }
 
-/// Replaces a partition's directory by the one that `build` fills, such that a crash leaves one of them. Blocks.
-pub(crate) fn replace_directory<T>(
-    node: &NodeContext,
-    dir: &DataDir,
-    topic: &str,
-    (id, index): TopicIdPartition,
-    build: impl FnOnce(&Path) -> Result<T, TierError>,
-) -> Result<T, TierError> {
-    let this = MoveId { topic: id, index, unique: random_id() };
-    let (incoming, outgoing, home) =
-        (this.path(dir, INCOMING), this.path(dir, OUTGOING), dir.partition_path(topic, index));
-    let built = dir.create_partition(&incoming, id).map_err(TierError::from).and_then(|()| build(&incoming));
-    let built = built.inspect_err(|_| remove_copy(node, &incoming))?;
-    dir.sync_partition(&incoming)?;
-    dir.release_partition(&home)?;
-    node.tier.disk.rename(&home, &outgoing).at(&home)?;
-    dir.sync()?;
-    install_copy(node, this, topic, dir)?;
-    remove_copy(node, &outgoing);
-    Ok(built)
+/// A directory that is built beside a partition's, and then takes its place such that a crash leaves one of them.
+#[derive(Clone)]
+pub(crate) struct Replacement {
+    id: MoveId,
+    dir: Arc<DataDir>,
+}
+
+impl Replacement {
+    pub fn new(dir: Arc<DataDir>, (topic, index): TopicIdPartition) -> Self {
+        Self { id: MoveId { topic, index, unique: random_id() }, dir }
+    }
+
+    /// Returns the directory to fill.
+    pub fn create(&self) -> Result<PathBuf, LogError> {
+        let incoming = self.id.path(&self.dir, INCOMING);
+        self.dir.create_partition(&incoming, self.id.topic).map(|()| incoming)
+    }
+
+    pub fn abandon(&self, node: &NodeContext) {
+        remove_copy(node, &self.id.path(&self.dir, INCOMING));
+    }
+
+    pub fn install(&self, node: &NodeContext, topic: &str) -> Result<(), TierError> {
+        let Self { id, dir } = self;
+        let (outgoing, home) = (id.path(dir, OUTGOING), dir.partition_path(topic, id.index));
+        dir.sync_partition(&id.path(dir, INCOMING))?;
+        dir.release_partition(&home)?;
+        node.tier.disk.rename(&home, &outgoing).at(&home)?;
+        dir.sync()?;
+        install_copy(node, *id, topic, dir)?;
+        remove_copy(node, &outgoing);
+        Ok(())
+    }
 }
 
 pub(crate) fn install_copy(node: &NodeContext, id: MoveId, topic: &str, target: &DataDir) -> Result<(), LogError> {

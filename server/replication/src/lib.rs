@@ -25,6 +25,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 mod topic;
+mod unclean;
 mod watchdog;
 mod write_gate;
 
@@ -41,7 +42,7 @@ pub use fetch::{FetchLimits, FetchPart, Fetched};
 pub use fold::{Fold, State, Stored};
 pub use manager::{Opened, PARALLEL_PARTITIONS, ReplicaManager, offline};
 pub use relocation::{Move, Relocations};
-pub use replica::{Acks, Counters, OffsetQuery, Produced, Replica, Stamp, VerificationGuard};
+pub use replica::{Acks, Counters, Coverage, OffsetQuery, PointDemand, Produced, Replica, Stamp, VerificationGuard};
 pub use topic::{PartitionState, Topic, Topics, log_config};
 pub use write_gate::PARALLEL_MANIFESTS;
 
@@ -62,7 +63,7 @@ impl Replication {
     pub fn start(&self) {
         let (node, replicas) = (&self.replicas.node, &self.replicas);
         node.spawn(Pool::Network, IsrUpdater::new(replicas.clone()).run());
-        node.spawn(Pool::Network, self.repairs.clone().lead_after_unclean_elections());
+        node.spawn(Pool::Network, unclean::lead_after_unclean_elections(replicas.clone()));
         node.spawn(Pool::Network, fetcher::start_fetchers(replicas.clone(), self.repairs.clone()));
         node.spawn(Pool::Control, watchdog::run(replicas.clone()));
     }

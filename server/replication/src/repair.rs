@@ -1,20 +1,17 @@
-//! Replicas that cannot carry on as they are: a follower whose log has diverged, is behind the bucket or is damaged, and
-//! a leader after an unclean election.
+//! Followers that cannot carry on as they are: one whose log has diverged, is behind the bucket or is damaged.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tierlog_cluster::NodeId;
 use tierlog_hot::{LogConfig, format};
 use tierlog_node::{ApiError, NodeContext, PeerError, Pool};
-use tierlog_tier::journal::Epoch;
 use tierlog_tier::{Base, TierError, TieredLog};
 use tierlog_wire::ResponseError;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
-use crate::directories::replace_directory;
+use crate::directories::Replacement;
 use crate::fold::State;
 use crate::manager::ReplicaManager;
 use crate::protocol::FetchBase;
@@ -115,12 +112,15 @@ impl Repairs {
         let reset = move |node: &NodeContext, old: &Replica| {
             old.log().close();
             let (topic, partition, offset) = (old.topic_name(), old.index, base.offset);
-            replace_directory(node, &old.data_dir(), topic, old.id, |path| {
+            let replacement = Replacement::new(old.data_dir(), old.id);
+            let built = replacement.create().and_then(|path| {
                 checkpoint
                     .iter()
                     .try_for_each(|it| format::store(&*node.tier.disk, &path.join(CHECKPOINT_FILE), it))?;
-                Ok(base.create(&node.tier, path)?)
-            })?;
+                base.create(&node.tier, &path)
+            });
+            built.inspect_err(|_| replacement.abandon(node))?;
+            replacement.install(node, topic)?;
             tracing::info!(topic, partition, offset, "a replica begins where the leader's uploads end");
             Ok(old.replacement(TieredLog::open(
                 node.tier.clone(),
@@ -147,52 +147,5 @@ impl Repairs {
             false => None,
         };
         Ok((base, checkpoint))
-    }
-
-    pub async fn lead_after_unclean_elections(self: Arc<Self>) {
-        let queue = &self.replicas.unclean_elections;
-        loop {
-            for topic in queue.take().topics.into_iter().filter_map(|id| self.replicas.hosted_topic(id).ok()) {
-                let elected = topic.followers.iter().filter(|it| topic.leader(it.index) == Some(self.node.id()));
-                for waiting in elected.filter(|it| it.set_in_repair(true)) {
-                    self.node.spawn(Pool::Network, self.clone().lead_from_bucket(topic.version, waiting.clone()));
-                }
-            }
-            queue.woken().await;
-        }
-    }
-
-    /// Fences the earlier leaders in the bucket, and leads from no lower than where their uploads end.
-    async fn lead_from_bucket(self: Arc<Self>, topic_version: u64, waiting: Arc<Replica>) {
-        let (folder, epoch) = (waiting.log().folder(), self.node.epoch(waiting.leader_epoch));
-        // Each attempt is a writer of its own, which must not take the one before for a rival.
-        let mut attempts = (epoch.start..).map(|start| Epoch { start, ..epoch });
-        let history = loop {
-            let Some(epoch) = attempts.next().filter(|_| waiting.log().check_usable().is_ok()) else { return };
-            let taking = async {
-                self.replicas.ownership.publish_up_to(topic_version).await?;
-                self.node.tier.take_history(folder.clone(), epoch).await
-            };
-            match taking.await {
-                Ok(history) => break history,
-                Err(TierError::Closed | TierError::Fenced(_)) => {}
-                Err(error) => waiting.log_error("an unclean leader is waiting for the bucket", &error),
-            }
-            sleep(RETRY_PAUSE).await;
-        };
-        let _checkpoint = waiting.checkpoint.lock.lock().await;
-        let lead = move |node: &NodeContext, old: &Replica| {
-            let (topic, partition) = (old.topic_name(), old.index);
-            if old.log().reaches(&history) {
-                return Ok(old.successor(topic, old.leader_epoch, old.log().lead_from(history)?).leading());
-            }
-            old.log().close();
-            let carry_on = |path: &Path| TieredLog::carry_on(node.tier.clone(), path, history);
-            let log = replace_directory(node, &old.data_dir(), topic, old.id, carry_on)?;
-            log.renamed(&old.path());
-            tracing::warn!(topic, partition, offset = log.upload_offset(), "leading from the bucket's end");
-            Ok(old.replacement(log).leading())
-        };
-        self.replicas.replace(waiting.clone(), lead).await;
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tierlog_cluster::{Metadata, NodeId, TopicMeta};
 use tierlog_hot::LogConfig;
 use tierlog_node::{ApiError, is_internal};
-use tierlog_settings::{Overrides, TopicConfig};
+use tierlog_settings::{FlushPolicy, Overrides, TopicConfig};
 use tierlog_tier::{LocalRetention, TierError};
 use tierlog_wire::ResponseError;
 use uuid::Uuid;
@@ -14,6 +14,8 @@ use uuid::Uuid;
 use crate::replica::Replica;
 
 const MIN_LAG_WINDOW_MS: i64 = 100;
+/// A restore reads every tail since the oldest open segment began.
+const MAX_TAIL_MS: i64 = 3_600_000;
 
 /// A topic as of one moment. Any change replaces it, and keeps the partitions whose role is the same.
 #[derive(Clone)]
@@ -173,6 +175,9 @@ impl Topic {
         partition.check_no_eligible_replicas(ResponseError::NotEnoughReplicas)?;
         self.start_at(partition, offset).await?;
         partition.check_no_eligible_replicas(ResponseError::NotEnoughReplicasAfterAppend)?;
+        if self.config.flush_policy == FlushPolicy::Bucket {
+            partition.deletion_covered(offset).await?;
+        }
         Ok(partition.log().start_offset())
     }
 
@@ -201,9 +206,10 @@ pub fn log_config(config: &TopicConfig) -> LogConfig {
     // A segment is compacted once it is closed and its last record has waited out the shortest lag, and that must be
     // within the longest lag of its first.
     let lag_window_ms = (config.max_compaction_lag_ms - config.min_compaction_lag_ms).max(MIN_LAG_WINDOW_MS);
+    let segment_ms = if config.remote_storage { config.segment_ms.min(MAX_TAIL_MS) } else { config.segment_ms };
     LogConfig {
         segment_bytes: config.segment_bytes,
-        segment_ms: if config.compact { config.segment_ms.min(lag_window_ms) } else { config.segment_ms },
+        segment_ms: if config.compact { segment_ms.min(lag_window_ms) } else { segment_ms },
         index_interval_bytes: config.index_interval_bytes,
     }
 }

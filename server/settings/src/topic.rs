@@ -21,6 +21,7 @@ pub enum FlushPolicy {
     Auto,
     Always,
     Never,
+    Bucket,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,12 +90,13 @@ impl TopicConfig {
             retention_bytes: retention_bytes.map(i64::unsigned_abs),
             local_retention_ms: local_limit("local.retention.ms", retention_ms),
             local_retention_bytes: local_limit("local.retention.bytes", retention_bytes).map(i64::unsigned_abs),
-            remote_storage: uploads || compact || export_enable,
+            remote_storage: uploads || compact || export_enable || layers.get::<String>("flush.policy") == "bucket",
             delete,
             compact,
             flush_policy: match layers.get::<String>("flush.policy").as_str() {
                 "always" => FlushPolicy::Always,
                 "never" => FlushPolicy::Never,
+                "bucket" => FlushPolicy::Bucket,
                 _ => FlushPolicy::Auto,
             },
             flush_messages: interval("flush.messages").map(i64::unsigned_abs),

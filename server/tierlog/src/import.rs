@@ -70,7 +70,14 @@ pub async fn run(mut args: Args) -> Result<()> {
     let broker = Broker::start(
         Mode::Own,
         settings,
-        Environment { clock, disk, bucket, runtimes: Runtimes::current(), network: None },
+        Environment {
+            clock,
+            disk,
+            bucket,
+            runtimes: Runtimes::current(),
+            network: None,
+            tier_config: Default::default(),
+        },
     )
     .await?;
     let imported = broker.import(&kafka, &options, observer(args.quiet)).await;

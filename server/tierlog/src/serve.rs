@@ -194,7 +194,7 @@ async fn serve(mode: Mode, mut settings: Settings, runtimes: Runtimes) -> anyhow
         let network = peers.clone().map(|peers| peers as Arc<dyn Network>);
         let bucket = tierlog_broker::open_bucket(&config, mode).await?;
         let (clock, disk) = (Arc::new(SystemClock), Arc::new(RealDisk));
-        let environment = Environment { clock, disk, bucket, runtimes, network };
+        let environment = Environment { clock, disk, bucket, runtimes, network, tier_config: Default::default() };
         anyhow::Ok(Broker::start(mode, settings, environment).await?)
     };
     let broker = tokio::select! {

@@ -5,6 +5,7 @@
 //! While any part of a manifest cannot be read, nothing in its folder is called an orphan: someone might delete it.
 
 mod partition;
+mod point;
 mod segment;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 pub use partition::{PartitionReport, Totals, check_partition};
+pub use point::{PointReport, PointTotals, check_point};
 use serde::Serialize;
 use tierlog_hot::SystemClock;
 use tierlog_hot::format::Document;

@@ -1,15 +1,17 @@
 //! Deletes what the bucket no longer needs.
 //!
 //! An object goes only when a committed manifest retired it and the delay has passed, or when no manifest can ever
-//! come to list it: its own writer gave up before the commit, or it is unlisted and its epoch has been fenced.
+//! come to list it: its own writer gave up before the commit, or it is unlisted and its epoch has been fenced. One that
+//! begins at the manifest's end or beyond may be staged for a restore point, and is spared until the manifest passes it.
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use super::editor::Editor;
 use super::{TieredLog, Writer};
 use crate::TierError;
-use crate::folder::{INDEX, LOG, PAGE, PRODUCERS};
+use crate::folder::{INDEX, LOG, PAGE, PRODUCERS, offset_of};
 use crate::manifest::{Manifest, Page, Retired, RetiredKind, RetiredList};
 
 impl TieredLog {
@@ -110,21 +112,27 @@ impl TieredLog {
 
     fn is_sweep_due(&self, writer: &Writer) -> bool {
         writer.sweeps_due_ms.last().is_some_and(|&due_ms| due_ms <= self.tier.clock.steady_ms())
+            || writer.spared_offset.is_some_and(|offset| offset < self.manifest().end_offset)
     }
 
     async fn sweep_if_due(&self, writer: &mut Writer) -> Result<(), TierError> {
         if !self.is_sweep_due(writer) {
             return Ok(());
         }
-        let listed = self.listed_names(&self.manifest()).await?;
+        let (manifest, began_ms, spared) = (self.manifest(), self.tier.clock.steady_ms(), AtomicI64::new(i64::MAX));
+        let listed = self.listed_names(&manifest).await?;
         let is_orphan = |key: &str| {
-            self.folder.parse(key).is_some_and(|(name, epoch)| epoch < self.epoch && !listed.contains(name))
+            let unlisted =
+                self.folder.parse(key).filter(|(name, epoch)| *epoch < self.epoch && !listed.contains(*name));
+            let staged_offset = unlisted.and_then(|(name, _)| offset_of(name)).filter(|it| *it >= manifest.end_offset);
+            staged_offset.inspect(|offset| _ = spared.fetch_min(*offset, Relaxed)).is_none() && unlisted.is_some()
         };
         let count = self.tier.bucket.delete_where(self.folder.as_str(), is_orphan).await?;
         if count > 0 {
             tracing::info!(folder = self.folder.as_str(), count, "deleted objects that no manifest lists");
         }
-        writer.sweeps_due_ms.pop();
+        writer.sweeps_due_ms.pop_if(|due_ms| *due_ms <= began_ms);
+        writer.spared_offset = Some(spared.into_inner()).filter(|offset| *offset < i64::MAX);
         Ok(())
     }
 

@@ -18,7 +18,7 @@ impl TieredLog {
 
     /// Where the bucket's records end by now. It claims nothing, so a follower may ask.
     pub async fn read_bucket_end(&self) -> Result<i64, TierError> {
-        Ok(self.tier.read_manifest(&self.folder).await?.map_or(0, |entry| entry.state.end_offset))
+        self.tier.read_uploaded_offset(&self.folder).await
     }
 
     /// Whether this process has seen the manifest in the bucket, and not only its copy on disk.

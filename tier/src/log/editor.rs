@@ -20,16 +20,20 @@ impl<'a> Editor<'a> {
     }
 
     /// Returns the draft that the commit must take over.
-    pub fn append(&mut self, NewSegment { entry, draft, snapshot, listed_producers }: NewSegment) -> Draft {
+    pub fn append(&mut self, segment: NewSegment) -> Draft {
+        self.list(&segment);
+        segment.draft
+    }
+
+    pub fn list(&mut self, NewSegment { entry, snapshot, listed_producers, .. }: &NewSegment) {
         if snapshot.is_some() {
-            self.set_snapshot(snapshot);
+            self.set_snapshot(snapshot.clone());
         }
         if let Some(snapshot) = &mut self.manifest.snapshot {
-            snapshot.listed_since = snapshot.listed_since.saturating_add(listed_producers);
+            snapshot.listed_since = snapshot.listed_since.saturating_add(*listed_producers);
         }
         self.manifest.end_offset = entry.end_offset;
-        self.manifest.entries.push(entry);
-        draft
+        self.manifest.entries.push(entry.clone());
     }
 
     fn set_snapshot(&mut self, snapshot: Option<Snapshot>) {

@@ -12,6 +12,7 @@
 //! Methods that are not `async` and say that they block must run off the network threads. Nothing that reads or
 //! appends ever waits for a write to the bucket.
 
+mod capture;
 mod collect;
 mod commit;
 pub(crate) mod editor;
@@ -19,6 +20,7 @@ mod follow;
 pub(crate) mod import;
 mod no_disk;
 mod read;
+mod rebuild;
 mod relocate;
 mod replica;
 mod restore;
@@ -33,10 +35,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 
+pub use capture::{Capture, Piece};
 use parking_lot::{Mutex, MutexGuard};
 pub use read::{Read, Records};
+pub use rebuild::Rebuild;
 pub use relocate::LogCopy;
 pub use replica::Base;
+pub(crate) use restore::retry_pauses;
 pub use restore::{History, Mismatch};
 pub use retention::{LocalRetention, Retention};
 pub use search::FilteredRead;
@@ -120,6 +125,8 @@ pub struct TieredLog {
     /// Why the local log can no longer be trusted.
     failure: std::sync::OnceLock<TierError>,
     writer: tokio::sync::Mutex<Writer>,
+    /// Changes only while `writer` is held.
+    staged: Mutex<capture::Staged>,
     drafts: Arc<Drafts>,
     has_claimed: AtomicBool,
     lacked_end_offset: AtomicI64,
@@ -141,6 +148,8 @@ struct Writer {
     journal: Journal<Manifest>,
     /// When to sweep for orphans, the earliest last.
     sweeps_due_ms: Vec<i64>,
+    /// The least base offset among the orphans that the last sweep spared.
+    spared_offset: Option<i64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -225,6 +234,7 @@ impl TieredLog {
         let writer = Writer {
             journal: Journal::new(tier.bucket.clone(), tier.clock.clone(), folder.manifest_prefix(), epoch),
             sweeps_due_ms: SWEEP_DELAYS_MS.iter().filter(|_| saved.is_unsettled).map(|delay| now_ms + delay).collect(),
+            spared_offset: None,
         };
         Self {
             dir: Mutex::new(dir.into()),
@@ -238,6 +248,7 @@ impl TieredLog {
             switching: DiskLock::default(),
             failure: std::sync::OnceLock::new(),
             writer: writer.into(),
+            staged: Mutex::default(),
             drafts: Arc::new(Drafts::new(folder.clone(), epoch)),
             has_claimed: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
@@ -361,7 +372,9 @@ impl TieredLog {
     /// Closes the log for a clean stop, sparing the next start its requests if nothing is left undone. Blocks.
     pub fn settle_and_close(&self) -> Result<(), TierError> {
         let writer = self.writer.try_lock();
-        let is_idle = writer.as_ref().is_ok_and(|w| !w.journal.is_in_doubt() && w.sweeps_due_ms.is_empty());
+        let is_idle = writer
+            .as_ref()
+            .is_ok_and(|w| !w.journal.is_in_doubt() && w.sweeps_due_ms.is_empty() && w.spared_offset.is_none());
         let mut saved = self.files.lock();
         let is_unsettled = !(is_idle && self.drafts.are_all_listed());
         let is_saved = self.is_saved(&saved, is_unsettled);

@@ -7,28 +7,28 @@ use std::time::Duration;
 use backon::RetryableWithContext;
 use futures::TryStreamExt;
 use tierlog_hot::disk::Disk;
-use tierlog_hot::{Append, Log, LogConfig, format};
+use tierlog_hot::format;
 
 use super::{STATE_FILE, SavedState, TieredLog};
 use crate::journal::{self, Epoch, Journal};
 use crate::manifest::Manifest;
+use crate::point::PartitionPoint;
 use crate::segment::LogEnd;
 use crate::{Folder, Tier, TierError, blocking};
 
 /// A restore makes thousands of requests, so it must ride out some that fail.
-const RETRY_PAUSES_MS: [u64; 4] = [50, 200, 1000, 3000];
-/// Markers alone never fill a segment.
-const FOR_MARKERS: LogConfig =
-    LogConfig { segment_bytes: i32::MAX as u64, segment_ms: i64::MAX, index_interval_bytes: 4096 };
+pub(crate) fn retry_pauses() -> std::array::IntoIter<Duration, 4> {
+    [50, 200, 1000, 3000].map(Duration::from_millis).into_iter()
+}
 
 /// Where a partition stands in the bucket, with every earlier writer fenced.
 #[derive(Debug)]
 pub struct History {
-    folder: Folder,
-    epoch: Epoch,
-    journal: Journal<Manifest>,
-    manifest: Arc<Manifest>,
-    end: Option<LogEnd>,
+    pub(super) folder: Folder,
+    pub(super) epoch: Epoch,
+    pub(super) journal: Journal<Manifest>,
+    pub(super) manifest: Arc<Manifest>,
+    pub(super) end: Option<LogEnd>,
 }
 
 /// How a partition's directory and its folder in the bucket disagree.
@@ -53,8 +53,7 @@ impl Tier {
             let claimed = claimed.await;
             (journal, claimed)
         };
-        let pauses = RETRY_PAUSES_MS.map(Duration::from_millis).into_iter();
-        let (journal, claimed) = attempt.retry(pauses).context(journal).when(TierError::is_retriable).await;
+        let (journal, claimed) = attempt.retry(retry_pauses()).context(journal).when(TierError::is_retriable).await;
         claimed.map(|(manifest, end)| History { folder, epoch, journal, manifest, end })
     }
 
@@ -77,6 +76,11 @@ impl Tier {
     /// The current entry, without a claim.
     pub(crate) async fn read_manifest(&self, folder: &Folder) -> Result<Option<journal::Entry<Manifest>>, TierError> {
         Journal::new(self.bucket.clone(), self.clock.clone(), folder.manifest_prefix(), Epoch::default()).read().await
+    }
+
+    /// Where the current manifest ends.
+    pub async fn read_uploaded_offset(&self, folder: &Folder) -> Result<i64, TierError> {
+        Ok(self.read_manifest(folder).await?.map_or(0, |entry| entry.state.end_offset))
     }
 
     /// Compares without writing to either side. What cannot be read on disk is left for recovery to report.
@@ -107,40 +111,16 @@ impl TieredLog {
         Some((saved.retained_offset.max(saved.deletions.end_offset()), saved.manifest.end_offset))
     }
 
-    /// Creates, in an existing directory, the log that carries on from `history`. Transactions that are open at its
-    /// end get the markers that the bucket recorded for them. Blocks.
-    pub fn carry_on(tier: Arc<Tier>, dir: &Path, history: History) -> Result<Arc<Self>, TierError> {
-        let History { folder, epoch, journal, mut manifest, end } = history;
-        let markers = end.as_ref().map(LogEnd::crossing).unwrap_or_default();
-        let state = end.map(|end| end.state).unwrap_or_default();
-        let mut hot = Log::create_at(tier.disk.clone(), dir, manifest.end_offset, state)?;
-        if tier.config.is_replicated {
-            hot.keep_state()?;
-        }
-        hot.forget_epochs_before(manifest.start_offset);
-        hot.lead(epoch.leader);
-        let (now_ms, latest_ms) = (tier.clock.now_ms(), tier.clock.latest_ms());
-        for marker in markers {
-            hot.append(&marker.batch(now_ms), &FOR_MARKERS, tier.clock.steady_ms()).map_err(|error| match error {
-                tierlog_hot::AppendError::Storage(error) => error.into(),
-                other => TierError::damaged(folder.as_str(), format!("an open transaction cannot be ended: {other}")),
-            })?;
-        }
-        // The commit that retired an object may have landed long after the time that it states.
-        Arc::make_mut(&mut manifest)
-            .retired
-            .iter_mut()
-            .for_each(|retired| retired.at_ms = retired.at_ms.max(latest_ms));
-        // The earlier writer may have left orphans.
-        let saved = SavedState::from_manifest(manifest, true);
-        format::store(&*tier.disk, &dir.join(STATE_FILE), &saved)?;
-        let log = Self::assemble(tier, dir, folder, Some(epoch), hot, saved).writing_with(journal);
-        log.flush(true, || ()).map(|()| Arc::new(log))
+    /// Whether this replica can lead on from `history` and its entry in the last restore point with what it has.
+    pub fn reaches(&self, history: &History, point: Option<&PartitionPoint>) -> bool {
+        let point = point.filter(|it| it.end_offset > history.manifest.end_offset);
+        self.continues(&history.manifest) && point.is_none_or(|point| !self.lacks(point))
     }
 
-    /// Whether this replica can lead on from `history` with what it has.
-    pub fn reaches(&self, history: &History) -> bool {
-        self.continues(&history.manifest)
+    /// Whether the point has records that this log never had, or has lost.
+    pub fn lacks(&self, point: &PartitionPoint) -> bool {
+        let (kept, hot) = (self.upload_offset().max(point.start_offset), self.hot());
+        point.end_offset > hot.end_offset() || (point.end_offset > kept && !point.is_continued_by(hot.epochs()))
     }
 
     /// Like [`succeed`](Self::succeed), as the writer that took `history`. Blocks.
@@ -154,7 +134,7 @@ impl TieredLog {
         *self.dir.lock() = dir.into();
     }
 
-    fn writing_with(mut self, claimed: Journal<Manifest>) -> Self {
+    pub(super) fn writing_with(mut self, claimed: Journal<Manifest>) -> Self {
         self.writer.get_mut().journal = claimed;
         self
     }

@@ -46,7 +46,7 @@ impl LogStart {
         self.merge(manifest.start_offset, &manifest.deletions);
     }
 
-    fn merge(&self, retained_offset: i64, deletions: &Deletions) {
+    pub fn merge(&self, retained_offset: i64, deletions: &Deletions) {
         let mut bounds = self.bounds.lock();
         bounds.retained_offset = bounds.retained_offset.max(retained_offset);
         let retained_offset = bounds.retained_offset;

@@ -20,9 +20,9 @@ const RUN_BYTES: u64 = 8 << 20;
 const PARALLEL_SEGMENTS: usize = 8;
 
 /// What a segment is to its commit.
-enum Role<'a> {
+pub(super) enum Role<'a> {
     /// Only the first may bring a new snapshot of the producers.
-    First(&'a Manifest),
+    First(Option<&'a Snapshot>),
     Later(Option<&'a Snapshot>),
     /// It is the only one, and stops early. `state` is the log's where it begins.
     Part {
@@ -54,9 +54,12 @@ impl TieredLog {
         }
         let mut writer = self.writer.lock().await;
         let current = self.claim_with(&mut writer).await?;
+        if let Some(bytes) = self.list_staged(&mut writer, &current, stable_offset).await? {
+            return Ok(Some(bytes));
+        }
         let Some((from, run)) = self.next_to_upload(stable_offset) else { return Ok(None) };
         // The first goes alone, so that a bucket in trouble gets one request.
-        let first = match self.upload(run[0].clone(), from, Role::First(&current)).await {
+        let first = match self.upload(run[0].clone(), from, Role::First(current.snapshot.as_ref())).await {
             // The segment has been purged meanwhile, and its files with it.
             Err(TierError::Local(_)) if self.retained_offset() >= run[0].extent().end_offset => return Ok(Some(0)),
             // Deleting its records is the way past a damaged segment.
@@ -131,7 +134,7 @@ impl TieredLog {
         Ok(())
     }
 
-    async fn commit_upload(
+    pub(super) async fn commit_upload(
         self: &Arc<Self>,
         writer: &mut Writer,
         mut editor: Editor<'_>,
@@ -159,7 +162,12 @@ impl TieredLog {
     }
 
     /// Uploads `segment` from the batch that holds `from`, verifying every batch on the way.
-    async fn upload(&self, segment: Arc<Segment>, from: i64, mut role: Role<'_>) -> Result<NewSegment, TierError> {
+    pub(super) async fn upload(
+        &self,
+        segment: Arc<Segment>,
+        from: i64,
+        mut role: Role<'_>,
+    ) -> Result<NewSegment, TierError> {
         let extent = segment.extent();
         let until = if let Role::Part { until, .. } = role { until } else { extent.end_offset };
         let aborted = Aborted::overlapping(self.hot().aborts(), from..until).copied().collect();
@@ -182,8 +190,8 @@ impl TieredLog {
             source = source.refilled().await?;
         }
         let end = match role {
-            Role::First(current) => {
-                writer.end_with(&blocking(move || segment.state_at_end()).await?, current.snapshot.as_ref()).await?
+            Role::First(snapshot) => {
+                writer.end_with(&blocking(move || segment.state_at_end()).await?, snapshot).await?
             }
             Role::Later(snapshot) => {
                 let snapshot = snapshot.cloned();
@@ -200,7 +208,7 @@ impl TieredLog {
 }
 
 /// Reads a local segment in pieces of whole, sound batches.
-struct Source {
+pub(super) struct Source {
     path: Arc<std::path::Path>,
     scanner: tierlog_hot::Scanner,
     next_offset: i64,
@@ -210,9 +218,14 @@ struct Source {
 }
 
 impl Source {
-    fn new(region: Region, next_offset: i64, end_offset: i64) -> Self {
+    pub fn new(region: Region, next_offset: i64, end_offset: i64) -> Self {
         let path = region.path.clone();
         Self { path, scanner: region.scan(), next_offset, end_offset, is_first: true, batches: Vec::new() }
+    }
+
+    /// With the offset at which it ends. Blocks.
+    pub fn into_first_piece(mut self) -> Result<(Vec<u8>, i64), LogError> {
+        self.refill().map(|()| (self.batches, self.next_offset))
     }
 
     async fn refilled(mut self) -> Result<Self, LogError> {

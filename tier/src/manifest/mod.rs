@@ -153,7 +153,7 @@ impl Entry {
         self.stored.as_ref().map_or(i64::MIN, |stored| stored.min_timestamp)
     }
 
-    fn is_plausible(&self) -> bool {
+    pub(crate) fn is_plausible(&self) -> bool {
         are_plausible([self.base_offset, self.end_offset])
             && are_plausible([self.bytes, self.segments, self.stored_bytes()])
             && self.stored.iter().flat_map(|it| it.index_bytes).all(|bytes| bytes <= MAX_DOCUMENT_BYTES)

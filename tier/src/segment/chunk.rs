@@ -93,13 +93,11 @@ pub(super) struct Encoded {
 
 /// Blocks.
 pub(super) fn encode(chunks: Vec<Bytes>, compression: Compression) -> std::io::Result<Vec<Encoded>> {
-    let mut compressor = Compressor::default();
-    ZSTD_PARAMETERS.into_iter().try_for_each(|parameter| compressor.set_parameter(parameter))?;
+    let mut compressor = compressor()?;
     let encode = |batches: Bytes| {
         let stored = match compression {
             Compression::None => vec![batches.clone()],
-            Compression::Zstd if may_shrink(&batches, &mut compressor)? => vec![compressor.compress(&batches)?.into()],
-            Compression::Zstd => raw_frame(&batches),
+            Compression::Zstd => frame(&batches, &mut compressor)?,
         };
         let Contents { end_offset, max_timestamp, record_times, filter } = Contents::of(&batches);
         let chunk = Chunk {
@@ -116,6 +114,33 @@ pub(super) fn encode(chunks: Vec<Bytes>, compression: Compression) -> std::io::R
         Ok(Encoded { chunk, stored, filter })
     };
     chunks.into_iter().map(encode).collect()
+}
+
+fn compressor() -> std::io::Result<Compressor<'static>> {
+    let mut compressor = Compressor::default();
+    ZSTD_PARAMETERS.into_iter().try_for_each(|parameter| compressor.set_parameter(parameter))?;
+    Ok(compressor)
+}
+
+fn frame(bytes: &Bytes, compressor: &mut Compressor<'_>) -> std::io::Result<Vec<Bytes>> {
+    Ok(if may_shrink(bytes, compressor)? { vec![compressor.compress(bytes)?.into()] } else { raw_frame(bytes) })
+}
+
+/// A zstd frame whatever the setting, of raw blocks without compression. Blocks.
+pub(crate) fn compress_frame(bytes: &Bytes, compression: Compression) -> std::io::Result<Vec<u8>> {
+    Ok(match compression {
+        Compression::None => raw_frame(bytes).concat(),
+        Compression::Zstd => frame(bytes, &mut compressor()?)?.concat(),
+    })
+}
+
+/// Blocks.
+pub(crate) fn decompress_frame(key: &str, frame: &[u8], max_bytes: u64) -> Result<Vec<u8>, TierError> {
+    let malformed = || TierError::damaged(key, "it does not decompress");
+    let size = zstd_safe::get_frame_content_size(frame).ok().flatten().filter(|size| *size <= max_bytes);
+    let mut bytes = room_for(key, size.ok_or_else(malformed)? as usize)?;
+    DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress_to_buffer(frame, &mut bytes)).map_err(|_| malformed())?;
+    Ok(bytes)
 }
 
 fn may_shrink(batches: &[u8], compressor: &mut Compressor<'_>) -> std::io::Result<bool> {

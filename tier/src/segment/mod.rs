@@ -18,7 +18,7 @@ mod writer;
 pub use chunk::Compression;
 #[cfg(any(test, feature = "testing"))]
 pub use chunk::decode_frame;
-pub(crate) use chunk::{Chunk, Contents};
+pub(crate) use chunk::{Chunk, Contents, compress_frame, decompress_frame};
 pub use end::SegmentEnd;
 pub(crate) use end::{LogEnd, ProducerSnapshot};
 pub(crate) use index::IndexObject;

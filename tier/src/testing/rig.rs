@@ -40,6 +40,7 @@ impl Rig {
         chunk_bytes: 400,
         compression: crate::Compression::Zstd,
         page_entries: 4,
+        min_staged_bytes: 1000,
         is_replicated: false,
     };
 

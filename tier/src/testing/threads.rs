@@ -106,7 +106,8 @@ pub(crate) fn wait_for_lock<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 
 /// Returns the outcome, and whether the work has slept.
 async fn on_own_stack<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> (T, bool) {
-    let outcome = Arc::new(Mutex::new(None));
+    // A coroutine takes only a small closure.
+    let (outcome, work) = (Arc::new(Mutex::new(None)), Box::new(work));
     let (shared, mut has_slept) = (outcome.clone(), false);
     let stack = || SPARE_STACKS.with_borrow_mut(Vec::pop).or_else(|| DefaultStack::new(STACK_BYTES).ok());
     let mut asleep = resume(Coroutine::with_stack(stack().expect("a stack"), move |yielder, ()| {

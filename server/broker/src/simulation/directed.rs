@@ -2,6 +2,7 @@
 //! under all the checks of the model.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::clients::{Client, GROUPS, TRANSACTIONAL_IDS, TRIMMED};
@@ -35,6 +36,7 @@ fn plan(world: &World, flags: &[(&'static str, &str)]) -> Plan {
         "replica.lag.time.max.ms",
         "min.insync.replicas",
         "log.dirs",
+        "bucket.sync.interval.ms",
         "leader.imbalance.check.interval.seconds",
     ];
     plan.flags.retain(|(name, _)| !own.contains(name));
@@ -412,6 +414,38 @@ fn followers_join_after_a_restore_from_a_manifest_that_predates_an_undelete() {
         cluster.hosts().iter().for_each(|host| *host.weather.lock() = Weather::OnlyMetadata);
         cluster.insist(("an undelete fails", DEADLINE), Client::undelete_records);
         cluster.run_for(seconds(3));
+        cluster.lose_disks();
+        cluster.settle();
+    });
+}
+
+#[test]
+fn a_restore_lacks_no_more_than_the_last_two_seconds() {
+    tell(&[3], |world| {
+        let mut cluster = found(world, plan(world, &[("bucket.sync.interval.ms", "1000")]));
+        Client::start_all(world, &cluster.users.mailbox);
+        cluster.run_for(Duration::from_millis(fastrand::u64(1000..3000)));
+        let ends = world.model.lock().histories.each_ref().map(|history| history.promised.end);
+        cluster.run_for(seconds(2));
+        for (partition, end) in PLACES.into_iter().zip(ends) {
+            assert!(world.model.lock().restorable_end(partition) >= end, "rule 7: {partition:?} is too far behind");
+        }
+        cluster.lose_disks();
+        cluster.settle();
+    });
+}
+
+/// Points follow each other closely, over a slow network, so that much happens between their steps.
+#[test]
+fn restore_points_are_of_one_moment() {
+    tell(&[3], |world| {
+        let mut cluster = found(world, plan(world, &[("bucket.sync.interval.ms", "10")]));
+        world.network.step_lag_ms.store(u8::MAX, SeqCst);
+        Client::start_all(world, &cluster.users.mailbox);
+        for _ in 0..40 {
+            cluster.insist(("a schema cannot be registered", DEADLINE), Client::register_schema);
+            cluster.run_for(Duration::from_millis(200));
+        }
         cluster.lose_disks();
         cluster.settle();
     });

@@ -265,6 +265,7 @@ impl Process {
     pub fn stop(&self) {
         let (host, server) = (self.host.clone(), self.host.server().expect("a process that serves"));
         *host.phase.lock() = Phase::Stopping;
+        host.model().points.has_stopped_node |= host.world.is_replicated();
         self.executor.mailbox.spawn(async move {
             server.hand_over().await;
             host.is_deserted.store(true, SeqCst);

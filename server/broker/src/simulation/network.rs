@@ -31,12 +31,20 @@ pub struct Network {
     cuts: Mutex<BTreeMap<Leg, i64>>,
     /// This many of a hundred messages are lost or late.
     noise: AtomicU8,
+    /// A step of a restore point reaches another node up to this much later.
+    pub step_lag_ms: AtomicU8,
     log: Arc<Log>,
 }
 
 impl Network {
     pub fn new(log: Arc<Log>) -> Self {
-        Self { hosts: Mutex::default(), cuts: Mutex::default(), noise: AtomicU8::new(0), log }
+        Self {
+            hosts: Mutex::default(),
+            cuts: Mutex::default(),
+            noise: AtomicU8::new(0),
+            step_lag_ms: AtomicU8::new(0),
+            log,
+        }
     }
 
     /// The process takes over its node's address.

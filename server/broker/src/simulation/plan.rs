@@ -43,6 +43,7 @@ impl Plan {
             ("log.cleaner.dedupe.buffer.size", "65536".into()),
             ("remote.log.manager.task.interval.ms", "1000".into()),
             ("bucket.delete.delay.ms", DELETE_DELAY_MS.to_string()),
+            ("bucket.sync.interval.ms", pick(["50", "300", "1000"]).into()),
             ("bucket.undelete.ms", undelete_ms.to_string()),
             ("disk.reserve.bytes", (SMALL_DISK_BYTES / 4).to_string()),
             ("disk.wal.bytes", pick(["0", "4000", "4000", "20000", "20000", "200000"]).into()),

@@ -21,6 +21,7 @@ pub fn play(world: &Arc<World>) {
     let mut cluster = Cluster::new(world, Plan::new(world.nodes, pick([world.nodes.min(3), world.nodes])));
     cluster.has_faulty_starts = one_in(8);
     cluster.found();
+    world.network.step_lag_ms.store(pick([0, 0, 10, 100]), SeqCst);
     Client::start_all(world, &cluster.users.mailbox);
     cluster.has_faulty_starts = true;
     // A cluster needs longer to react.
@@ -102,10 +103,7 @@ impl Cluster {
         self.world.log.count("restores", 1);
         self.users.paused_until_ms = i64::MAX;
         self.machines.fill_with(Machine::default);
-        let mut model = self.world.model.lock();
-        model.lineage += 1;
-        model.clients.lose_disks();
-        drop(model);
+        self.world.model.lock().lose_disks();
         self.world.network.heal();
         // Until the others have joined, a cluster has one replica of everything, and one voter.
         self.has_faulty_starts &= !self.world.is_replicated();
@@ -115,6 +113,8 @@ impl Cluster {
         self.await_health();
         self.is_restoring = false;
         self.fenced.iter_mut().for_each(|fenced| fenced.executor.paused_until_ms = i64::MAX);
+        // The model has to hear of the leaders, and so of what they have.
+        self.check_nodes();
         self.insist(("rule 7: the groups are not restored", DEADLINE), |client| client.check_offsets(true));
     }
 

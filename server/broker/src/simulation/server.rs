@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -104,7 +105,9 @@ impl Server {
         let [control, network, background, low_priority] = [(); 4].map(|()| runtime.clone());
         let runtimes = Runtimes { control, network, background, low_priority };
         let network = host.world.is_replicated().then(|| Arc::new(Peers(host.clone())) as Arc<dyn Network>);
-        let environment = Environment { clock: host.clone(), disk, bucket, runtimes, network };
+        let tier_config =
+            tierlog_tier::TierConfig { min_staged_bytes: super::pick([500, 4 << 20]), ..Default::default() };
+        let environment = Environment { clock: host.clone(), disk, bucket, runtimes, network, tier_config };
         let started = Broker::start(if restores { Mode::Restore } else { Mode::Own }, settings, environment).await;
         started
             .map(|broker| Self { broker, lineage: host.lineage, runtime: runtime.clone() })
@@ -369,6 +372,10 @@ impl Network for Peers {
         }
         let port = address.rsplit_once(':').and_then(|(_, port)| port.parse::<i32>().ok());
         let (from, to) = (caller.node, port.expect("a peer's address") - PEER_PORTS);
+        let lag_ms = caller.world.network.step_lag_ms.load(SeqCst);
+        if lag_ms > 0 && request.starts_with(br#"{"name":"point-step""#) {
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..u64::from(lag_ms)))).await;
+        }
         let answer = move |callee: Arc<Host>| async move {
             let node = callee.peer_listener.node.get()?.upgrade()?;
             if *callee.peer_listener.key.lock() != key {

@@ -15,10 +15,12 @@ use tierlog_node::{DataDir, NodeContext, StartError, is_internal, open_data_dirs
 use tierlog_replication::PARALLEL_MANIFESTS;
 use tierlog_tier::journal::{Epoch, Journal};
 use tierlog_tier::{Folder, LocalLog, LocalTopic, Tier, blocking};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
+use uuid::Uuid;
 
 /// For all that a count reads.
 const COUNT_TIMEOUT: Duration = Duration::from_secs(20);
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(5);
 const METADATA_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The data directories of a server that is not running. They stay locked for as long as this lives.
@@ -124,11 +126,21 @@ pub(crate) async fn explain(reason: StartError, node: &NodeContext) -> StartErro
 async fn count(tier: &Tier, data_dirs: &[Arc<DataDir>], store: &Store, deadline: Instant) -> Option<u64> {
     let (disk, data_dirs, store) = (tier.disk.clone(), data_dirs.to_vec(), store.clone());
     let topics = blocking(move || local_topics(&disk, &data_dirs, &store)).await.ok()?;
-    let mut lookups = Vec::new();
+    let (point, mut lookups) = (timeout_at(deadline, tier.read_point()).await.ok()?.ok()?, Vec::new());
+    let settled_by = Instant::now() + RESTORE_TIMEOUT;
     for LocalTopic { stored_name, id, logs, .. } in topics {
         for log in logs {
             let folder = Folder::new(&stored_name, id, log.partition);
+            let own = point.partition((Uuid::from_u128(id), log.partition));
+            let own_end = own.filter(|it| it.last_epoch <= Some(log.leader_epoch) && it.end_offset > it.start_offset);
             lookups.push(async move {
+                // A restore ends by moving what it took from the last point into segments.
+                while let Some(end_offset) = own_end.map(|it| it.end_offset)
+                    && tier.read_uploaded_offset(&folder).await.ok()? < end_offset
+                {
+                    (Instant::now() < settled_by).then_some(())?;
+                    sleep(RESTORE_TIMEOUT / 50).await;
+                }
                 let tail = tier.stranded(&folder, log).await.ok()?;
                 tail.damage.is_none().then_some(tail.records)
             });

@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
+use tierlog_hot::batch::{self, Header};
 use tierlog_hot::format::{self, Document, MAX_DOCUMENT_BYTES};
 use tierlog_hot::{checksum, wal};
 use tierlog_tier::SegmentIndex;
+use tierlog_tier::point::TailObject;
 
 use super::printer::Printer;
 use super::source::{Location, Source};
@@ -137,6 +139,21 @@ fn entries(bytes: &[u8], printer: &mut Printer<'_>, layout: &[(&str, usize, i64)
     if whole_bytes < bytes.len() { printer.damage(whole_bytes as u64, "the last entry is cut short") } else { Ok(()) }
 }
 
+fn runs(tail: &TailObject) -> Value {
+    let runs = tail.runs.iter().map(|((topic_id, partition), run)| {
+        let headers = Vec::from_iter(batch::batches(run).map_while(Result::ok).map(|batch| batch.header));
+        json!({
+            "topic_id": topic_id.simple().to_string(),
+            "partition": partition,
+            "base_offset": headers.first().map(|first| first.base_offset),
+            "end_offset": headers.last().map(Header::end_offset),
+            "batches": headers.len(),
+            "bytes": run.len(),
+        })
+    });
+    json!({ "runs": Vec::from_iter(runs) })
+}
+
 /// Any kind and any version: the envelope is the same for all.
 fn documents(mut bytes: &[u8], printer: &mut Printer<'_>) -> Result<()> {
     let mut position = 0;
@@ -155,6 +172,9 @@ fn documents(mut bytes: &[u8], printer: &mut Printer<'_>) -> Result<()> {
             None => serde_json::from_slice::<Value>(json).map_err(|error| error.to_string()),
             Some(_) if kind == SegmentIndex::KIND => {
                 format::decode::<SegmentIndex>(whole).map(|index| json!(index)).map_err(|error| error.to_string())
+            }
+            Some(_) if kind == TailObject::KIND => {
+                TailObject::decode(printer.name, whole).map(|tail| runs(&tail)).map_err(|error| error.to_string())
             }
             Some(len) => Ok(json!({ "bytes": len })),
         };

@@ -1,4 +1,4 @@
-//! Checks a whole bucket: `meta/`, each export, each partition, and what belongs to none of them.
+//! Checks a whole bucket: `meta/`, each export, each partition, the last restore point, and what belongs to none of them.
 //!
 //! A server may be at work meanwhile. It records a topic before the first upload and a deletion before any removal, so
 //! the metadata is read after the bucket is listed, and once more at the end.
@@ -11,8 +11,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tierlog_cluster::Metadata;
 use tierlog_compactor::iceberg;
-use tierlog_tier::audit::{self, Finding, Options, Totals, Verdict, noting};
+use tierlog_tier::audit::{self, Finding, Options, PointTotals, Totals, Verdict, noting};
 use tierlog_tier::bucket::{Bucket, Listed};
+use tierlog_tier::point::{POINTS_PREFIX, TAILS_PREFIX};
 use tierlog_tier::{Folder, TierError};
 
 use super::exports::{self, Export};
@@ -27,6 +28,7 @@ pub struct Report {
     pub partitions: Vec<Partition>,
     /// Those of deleted topics that can still be brought back.
     pub deleted_partitions: Vec<Partition>,
+    pub restore_point: Option<PointTotals>,
     pub exports: Vec<Export>,
     /// Those that can be brought back, and those whose objects wait to be removed.
     pub deleted_topics: Vec<String>,
@@ -88,7 +90,11 @@ pub async fn survey(bucket: &Bucket, options: Options, quiet: bool) -> Result<Re
         Ok::<_, TierError>(checked.findings)
     });
     let found: Vec<_> = stream::iter(checks).buffer_unordered(PARTITIONS_AT_ONCE).try_concat().await?;
-    report.findings.extend(found);
+    let folders = report.partitions.iter().map(|partition| &partition.folder);
+    let point = audit::check_point(bucket, folders, options).await?;
+    report.findings.extend(found.into_iter().filter(|it: &Finding| !point.staged_keys.contains(&it.key)));
+    report.findings.extend(point.findings);
+    report.restore_point = point.totals;
     let overruns = report.exports.iter().flat_map(|export| {
         report.partitions.iter().filter_map(|it| export.overrun(&it.folder, it.totals.map_or(0, |it| it.end_offset)))
     });
@@ -130,6 +136,8 @@ async fn take_inventory(bucket: &Bucket, now_ms: i64) -> Result<Inventory, TierE
         }
         match object.key.split('/').collect::<Vec<_>>()[..] {
             [META, _] if audit::sequence_of(META, &object.key).is_some() => inventory.has_metadata = true,
+            [POINTS_PREFIX, _] if audit::sequence_of(POINTS_PREFIX, &object.key).is_some() => {}
+            [TAILS_PREFIX, _, ..] => {}
             ["export", name, _, ..] => _ = inventory.exports.insert(name.into()),
             ["topics", _, "exports", _] => inventory.bookmarks.push(object),
             ["probe" | ".staging", ..] => inventory.strays.push(Finding::unlisted(&object, now_ms)),

@@ -76,6 +76,13 @@ fn print(Outcome { ok, deep, report, .. }: &Outcome<'_>) -> Result<()> {
     }
     output::line(format_args!("{table}\n"))?;
     let say = |text: String| output::line(output::escape(text));
+    if let Some(point) = &report.restore_point {
+        let (tails, bytes) = (count(point.tails, "tail"), size(point.stored_bytes));
+        say(format!("The last restore point is of {}, with {tails} ({bytes}).", time::format(point.at_ms)))?;
+        if point.partitions_behind > 0 {
+            say(format!("{} took no part in it.", count(point.partitions_behind, "partition")))?;
+        }
+    }
     for export in &report.exports {
         let (files, rows) = (count(export.totals.files, "file"), count(export.totals.rows, "row"));
         say(format!("Export {} of {}: {files}, {rows}.", export.name, export.topic))?;

@@ -83,6 +83,11 @@ impl Transactions {
             self.slots.check_room()?;
         }
         self.runtime.ensure_topic().await?;
+        let commits =
+            |it: &Transaction| matches!(it.phase, Phase::Prepared { commit: true } | Phase::Complete { commit: true });
+        if state.as_ref().is_some_and(commits) || matches!(event, Event::Marked(_)) {
+            self.commit_hold.pass().await;
+        }
         let record = (encode_key(&slot.id), state.as_ref().map(Transaction::encode));
         let produced = slot.log.append(&[record], None)?;
         slot.end_offset.store(produced.base_offset + 1, SeqCst);

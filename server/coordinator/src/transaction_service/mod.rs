@@ -6,6 +6,7 @@
 
 mod driver;
 mod hanging;
+mod hold;
 mod markers;
 mod slots;
 mod upkeep;
@@ -29,6 +30,7 @@ use crate::producer_ids::ProducerIds;
 use crate::runtime::Runtime;
 use crate::transaction::{Event, MAX_ID_BYTES, Partitions, Producer, Refused, Transaction, partition_of_id};
 
+pub use hold::CommitHold;
 pub use writes::Claim;
 
 pub struct Transactions {
@@ -39,6 +41,7 @@ pub struct Transactions {
     producer_ids: Arc<ProducerIds>,
     runtime: Runtime<Self>,
     slots: Slots,
+    pub commit_hold: CommitHold,
 }
 
 impl Transactions {
@@ -49,8 +52,8 @@ impl Transactions {
         producer_ids: Arc<ProducerIds>,
     ) -> Arc<Self> {
         let (node, runtime) = (replicas.node.clone(), Runtime::new(replicas.clone(), controller.clone()));
-        let this =
-            Arc::new(Self { node, controller, replicas, groups, producer_ids, runtime, slots: Slots::default() });
+        let (slots, commit_hold) = Default::default();
+        let this = Arc::new(Self { node, controller, replicas, groups, producer_ids, runtime, slots, commit_hold });
         this.node.serve(&this, |this, write: VerifyWrite| async move { Ok(this.verify_here(&write).await?.1) });
         this.node.serve(&this, |this, markers: WriteMarkers| async move { Ok(this.write_markers(markers).await) });
         this.node.serve(&this, |this, question: WillMark| async move { this.will_mark(&question) });

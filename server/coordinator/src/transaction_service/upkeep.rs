@@ -81,11 +81,13 @@ impl Transactions {
         self.node.spawn(Pool::Background, self.clone().expire_transactional_ids());
     }
 
-    /// After a restore, the stored state may be behind both the partitions and the clients. Every id gets a new
-    /// producer id, which fences whoever held it.
+    /// After a restore, completes the decided transactions and aborts the others. The stored state may be behind the
+    /// clients, so every id gets a new producer id, which fences whoever held it.
     pub async fn drop_stale_transactions(&self) -> Result<(), ApiError> {
         self.check_all_loaded()?;
-        self.tend_all(self.slots.all(), |_| Event::Retire).await
+        self.tend_all(self.slots.all(), |_| Event::Retire).await?;
+        self.abort_hanging(self.open_in_partitions().iter().collect()).await;
+        Ok(())
     }
 
     /// The first [`Slot::since_ms`] of a state that has been loaded.

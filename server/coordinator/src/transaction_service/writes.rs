@@ -221,6 +221,6 @@ impl Transactions {
 pub(super) fn always_synced(config: &TopicConfig) -> Cow<'_, TopicConfig> {
     match config.flush_policy {
         FlushPolicy::Never => Cow::Owned(TopicConfig { flush_policy: FlushPolicy::Always, ..config.clone() }),
-        FlushPolicy::Auto | FlushPolicy::Always => Cow::Borrowed(config),
+        FlushPolicy::Auto | FlushPolicy::Always | FlushPolicy::Bucket => Cow::Borrowed(config),
     }
 }

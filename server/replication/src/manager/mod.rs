@@ -14,14 +14,14 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use tierlog_cluster::{LogEnd, Metadata, TopicIdPartition, TopicMeta};
 use tierlog_controller::{Controller, LogEnds, Membership, Ownership};
 use tierlog_node::{ApiError, NodeContext, Watched, amortized_pause, is_internal, kept_on_disk};
-use tierlog_settings::{Dynamic, Overrides, Settings, TopicConfig};
+use tierlog_settings::{Dynamic, FlushPolicy, Overrides, Settings, TopicConfig};
 use tierlog_tier::{TierError, TieredLog, joined};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 use uuid::Uuid;
 
-use crate::changes::ChangeQueue;
-use crate::replica::{Counters, Replica, Shared, WalWriter};
+use crate::changes::{ChangeQueue, Changes};
+use crate::replica::{Counters, PointDemand, Replica, Shared, WalWriter};
 use crate::topic::{Topic, Topics, winding_down};
 use crate::write_gate::WriteGate;
 
@@ -86,6 +86,9 @@ impl ReplicaManager {
             counters: Counters::default(),
             maintenance: ChangeQueue::default(),
             isr: ChangeQueue::default(),
+            points: ChangeQueue::default(),
+            raising: Default::default(),
+            point_demands: Watched::new(0),
             saw_fenced: false.into(),
             is_handing_over: false.into(),
         };
@@ -176,9 +179,10 @@ impl ReplicaManager {
     }
 
     fn publish(&self, topics: Topics, changed: Vec<Uuid>) {
+        let _raising = self.shared.raising.read();
         self.topics.set(topics.into());
         if !changed.is_empty() {
-            for queue in [&self.shared.maintenance, &self.shared.isr, &self.unclean_elections] {
+            for queue in [&self.shared.maintenance, &self.shared.isr, &self.shared.points, &self.unclean_elections] {
                 queue.push_topics(changed.iter().copied());
             }
         }
@@ -305,6 +309,21 @@ impl ReplicaManager {
         &self.shared.maintenance
     }
 
+    /// What has changed since the last call, for restore points. It has every change that a client can have seen.
+    pub fn take_point_changes(&self) -> Changes {
+        let _raised = self.shared.raising.write();
+        self.shared.points.take()
+    }
+
+    /// How many are waiting for a restore point.
+    pub fn point_demands(&self) -> &Watched<usize> {
+        &self.shared.point_demands
+    }
+
+    pub fn demand_point(&self) -> PointDemand {
+        PointDemand::new(self.shared.clone())
+    }
+
     /// For a start that has gone on without the bucket, which may be merely slow.
     pub fn probe_for_outage(&self) {
         self.shared.write_gate.probe_for_outage();
@@ -326,7 +345,12 @@ impl ReplicaManager {
 
 fn config_of(settings: &Settings, dynamic: &Dynamic, name: &str, overrides: &Overrides) -> TopicConfig {
     let config = settings.topic(dynamic, overrides);
-    if is_internal(name) { kept_on_disk(config) } else { config }
+    if !is_internal(name) {
+        return config;
+    }
+    // Where records wait for the bucket by default, so do offsets and schemas.
+    let usual = Some(settings.topic(dynamic, &Overrides::new()).flush_policy).filter(|it| *it == FlushPolicy::Bucket);
+    kept_on_disk(TopicConfig { flush_policy: usual.unwrap_or(config.flush_policy), ..config })
 }
 
 /// The outcomes of `work`, in order, of which only so much runs at once.

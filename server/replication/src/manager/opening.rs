@@ -7,7 +7,8 @@ use std::sync::Arc;
 use tierlog_cluster::{Metadata, TopicIdPartition, TopicMeta};
 use tierlog_hot::{LogConfig, LogError};
 use tierlog_node::{ApiError, DataDir};
-use tierlog_tier::{Folder, History, TierError, TieredLog, blocking};
+use tierlog_tier::point::PartitionPoint;
+use tierlog_tier::{Folder, History, Rebuild, TierError, TieredLog, blocking};
 use tierlog_wire::ResponseError;
 use uuid::Uuid;
 
@@ -225,18 +226,17 @@ impl ReplicaManager {
         outcomes
     }
 
-    /// Begins a leader in `dir` where `history` ends, in place of whatever the disks have of the partition.
-    pub async fn rebuild_replica(
+    /// Begins a partition anew in `dir` where `history` ends, in place of whatever an earlier attempt has left.
+    pub async fn begin_rebuild(
         &self,
         topic: &str,
         id: TopicIdPartition,
-        leader_epoch: i32,
-        history: History,
+        (history, point): (History, Option<PartitionPoint>),
         dir: Arc<DataDir>,
-    ) -> Result<Arc<Replica>, TierError> {
-        let (shared, topic) = (self.shared.clone(), topic.to_owned());
-        blocking(move || {
-            for dir in &shared.node.data_dirs {
+    ) -> Result<Rebuild, TierError> {
+        let (node, topic) = (self.node.clone(), topic.to_owned());
+        let begin = move || {
+            for dir in &node.data_dirs {
                 let path = dir.partition_path(&topic, id.1);
                 if dir.belongs_to(&path, id.0) {
                     dir.remove_partition(&path);
@@ -245,7 +245,22 @@ impl ReplicaManager {
             }
             let path = dir.partition_path(&topic, id.1);
             dir.create_partition(&path, id.0)?;
-            let log = TieredLog::carry_on(shared.node.tier.clone(), &path, history)?;
+            Rebuild::begin(node.tier.clone(), &path, history, point.as_ref())
+        };
+        blocking(begin).await?.add_staged().await
+    }
+
+    /// The leader that it has become.
+    pub async fn finish_rebuild(
+        &self,
+        topic: &str,
+        (id, leader_epoch): (TopicIdPartition, i32),
+        rebuild: Rebuild,
+        dir: Arc<DataDir>,
+    ) -> Result<Arc<Replica>, TierError> {
+        let (shared, topic) = (self.shared.clone(), topic.to_owned());
+        blocking(move || {
+            let log = rebuild.finish()?;
             dir.sync()?;
             let replica = Replica::new(shared, &topic, id, leader_epoch, log, dir).leading();
             replica.waive_comparison();

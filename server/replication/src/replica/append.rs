@@ -31,6 +31,7 @@ pub struct Produced {
     replica: Option<Arc<Replica>>,
     awaits_sync: bool,
     awaits_commit: bool,
+    awaits_point: bool,
     /// The replica has yet to be compared with the bucket. The coordinators append without waiting for that.
     awaits_comparison: bool,
 }
@@ -45,7 +46,15 @@ impl Produced {
         if self.awaits_sync {
             replica.synced_to(self.end_offset).await?;
         }
-        if self.awaits_commit { replica.committed_to(self.end_offset).await } else { Ok(()) }
+        if self.awaits_commit {
+            replica.committed_to(self.end_offset).await?;
+        }
+        if self.awaits_point { Box::pin(replica.covered_to(self.end_offset)).await } else { Ok(()) }
+    }
+
+    /// Whether [`durable`](Self::durable) waits for the bucket, which may never answer.
+    pub fn awaits_point(&self) -> bool {
+        self.awaits_point
     }
 
     /// Whether [`durable`](Self::durable) waits for other nodes, which may never answer.
@@ -111,7 +120,7 @@ impl Replica {
             self.expect_again(batch);
             return Err(ApiError::not_leader(format!("this node is handing {}-{} over", self.topic, self.index)));
         }
-        if acks == Acks::All {
+        if acks == Acks::All || config.flush_policy == FlushPolicy::Bucket {
             self.check_min_isr(ResponseError::NotEnoughReplicas).inspect_err(|_| self.expect_again(batch))?;
         }
         let written = self.log.write(|hot| {
@@ -134,16 +143,18 @@ impl Replica {
         let never_syncs = config.flush_policy == FlushPolicy::Never && !is_due;
         let syncs = self.note_append(appended.end_offset, never_syncs) || !never_syncs;
         let awaits_sync = is_due || config.flush_policy == FlushPolicy::Always || (acks == Acks::All && !never_syncs);
-        let awaits_commit = acks == Acks::All && self.high_watermark() < appended.end_offset;
+        let awaits_point = config.flush_policy == FlushPolicy::Bucket && acks != Acks::None;
+        let awaits_commit = (acks == Acks::All || awaits_point) && self.high_watermark() < appended.end_offset;
         self.schedule_flush(config, syncs, needs_sealing);
         Ok(Produced {
             base_offset: appended.base_offset,
             log_append_time: config.log_append_time.then_some(appended.max_timestamp),
             log_start_offset: self.log.start_offset(),
             end_offset: appended.end_offset,
-            replica: (awaits_sync || awaits_commit).then(|| self.clone()),
+            replica: (awaits_sync || awaits_commit || awaits_point).then(|| self.clone()),
             awaits_sync,
             awaits_commit,
+            awaits_point,
             awaits_comparison: self.pending_comparison().is_some(),
         })
     }

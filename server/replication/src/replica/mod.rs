@@ -5,6 +5,7 @@
 
 mod append;
 mod checkpoint;
+mod coverage;
 mod flush;
 mod offsets;
 mod verification;
@@ -25,7 +26,7 @@ use parking_lot::{Mutex, RwLock};
 use tierlog_cluster::{Leadership, NodeId, PartitionMeta, TopicIdPartition};
 use tierlog_controller::Membership;
 use tierlog_hot::{Append, Extent, ProducerInfo};
-use tierlog_node::{ApiError, DataDir, Job, NodeContext};
+use tierlog_node::{ApiError, DataDir, Job, NodeContext, Watched};
 use tierlog_tier::{TierError, TieredLog, blocking};
 use tierlog_wire::ResponseError;
 use tokio::time::Instant;
@@ -37,6 +38,7 @@ use crate::write_gate::{Comparison, WriteGate};
 
 pub use append::{Acks, Produced};
 pub(crate) use checkpoint::CHECKPOINT_FILE;
+pub use coverage::{Coverage, PointDemand};
 pub use offsets::OffsetQuery;
 pub use verification::{Stamp, VerificationGuard};
 pub(crate) use wal_writer::WalWriter;
@@ -53,6 +55,12 @@ pub(crate) struct Shared {
     pub counters: Counters,
     pub maintenance: ChangeQueue,
     pub isr: ChangeQueue,
+    pub points: ChangeQueue,
+    /// Shared while a high watermark rises and is noted as a change, so that a restore point misses none that a client
+    /// has seen.
+    pub raising: RwLock<()>,
+    /// How many are waiting for a restore point.
+    pub point_demands: Watched<usize>,
     /// Somebody has found a leader fenced, and may be waiting for that to end, which nothing but time announces.
     pub saw_fenced: AtomicBool,
     pub is_handing_over: AtomicBool,
@@ -80,6 +88,7 @@ pub struct Replica {
     group_commit: GroupCommit,
     verifications: Verifications,
     comparison: Arc<Comparison>,
+    coverage: Mutex<Option<Coverage>>,
     /// What compaction must stay below, if this is a partition of an internal topic.
     pub(crate) checkpoint: Arc<Checkpoint>,
     /// Where the latest transaction marker ends that may not be synced.
@@ -89,7 +98,7 @@ pub struct Replica {
     soundness: Mutex<Soundness>,
     verification_job: Job,
     changes: AtomicU64,
-    queued_in: [QueuedIn; 2],
+    queued_in: [QueuedIn; 3],
     last_error_logged: Mutex<Option<Instant>>,
 }
 
@@ -107,6 +116,7 @@ struct Leader {
     leadership: Mutex<Leadership>,
     /// Where the log ended when this replica took the lead.
     inherited_offset: i64,
+    was_elected_uncleanly: bool,
     /// Until when each follower is known to be following, as its fetch session says.
     following_until_ms: Mutex<BTreeMap<NodeId, Arc<AtomicU64>>>,
 }
@@ -146,6 +156,7 @@ impl Replica {
             group_commit: GroupCommit::new(&log),
             verifications: Verifications::default(),
             comparison: Comparison::of(log.clone()),
+            coverage: Mutex::default(),
             checkpoint: Arc::default(),
             marker_end_offset: AtomicI64::new(0),
             reclaim_offset: AtomicI64::new(0),
@@ -173,11 +184,24 @@ impl Replica {
 
     /// It commits nothing until it is told of its ISR.
     pub(crate) fn leading(self) -> Self {
+        self.lead_as(false)
+    }
+
+    /// The same after an unclean election.
+    pub(crate) fn leading_uncleanly(self) -> Self {
+        self.lead_as(true)
+    }
+
+    fn lead_as(self, was_elected_uncleanly: bool) -> Self {
         let (node, own) = (&self.shared.node, self.position());
         let leadership =
             Leadership::new(node.id(), PartitionMeta::default(), own, self.high_watermark(), node.uptime_ms());
-        let leader =
-            Leader { leadership: leadership.into(), inherited_offset: own.end, following_until_ms: Mutex::default() };
+        let leader = Leader {
+            leadership: leadership.into(),
+            inherited_offset: own.end,
+            was_elected_uncleanly,
+            following_until_ms: Mutex::default(),
+        };
         // Markers of earlier leaders may not be synced here.
         Self { role: Role::Leader(leader.into()), marker_end_offset: own.end.into(), ..self }
     }
@@ -193,6 +217,10 @@ impl Replica {
 
     pub fn is_leader(&self) -> bool {
         self.leader().is_some()
+    }
+
+    pub fn was_elected_uncleanly(&self) -> bool {
+        self.leader().is_some_and(|leader| leader.was_elected_uncleanly)
     }
 
     /// When this replica took the lead, on the node's uptime, unless it is the partition's first leader.
@@ -370,11 +398,13 @@ impl Replica {
         }
     }
 
-    /// Has maintenance, the ISR's upkeep and replica fetching look at this replica within a tick. They ignore it otherwise.
+    /// Has maintenance, restore points, the ISR's upkeep and replica fetching look at this replica within a tick. They
+    /// ignore it otherwise.
     pub fn note_change(&self) {
         self.changes.fetch_add(1, SeqCst);
         self.shared.maintenance.push(self.id, &self.queued_in[0]);
         self.shared.isr.push(self.id, &self.queued_in[1]);
+        self.shared.points.push(self.id, &self.queued_in[2]);
     }
 
     /// The same, and maintenance looks at once.

@@ -131,11 +131,15 @@ impl Replica {
     }
 
     pub fn raise_high_watermark(&self, offset: i64) {
-        if self.high_watermark() < offset && self.watermark.offset.fetch_max(offset, SeqCst) < offset {
+        if self.high_watermark() >= offset {
+            return;
+        }
+        let _raising = self.shared.raising.read();
+        if self.watermark.offset.fetch_max(offset, SeqCst) < offset {
             // Followers are told with their next response, and need not be woken for it.
             self.watermark.news.fetch_add(1, SeqCst);
-            self.wake_fetches();
             self.note_change();
+            self.wake_fetches();
         }
     }
 
@@ -162,6 +166,11 @@ impl Replica {
     pub(crate) fn wake_all(&self) {
         self.wake_fetches();
         self.group_commit.wake_waiters();
+    }
+
+    /// Completes at the next change that may end a wait.
+    pub(super) fn progress(&self) -> tokio::sync::futures::Notified<'_> {
+        self.watermark.progress.notified()
     }
 
     pub(crate) fn wake_commits(&self) {
@@ -206,7 +215,7 @@ impl Replica {
     /// Waits until the records below `offset` are committed. Any sync that this needs must have been requested.
     pub async fn committed_to(&self, offset: i64) -> Result<(), ApiError> {
         loop {
-            let progress = self.watermark.progress.notified();
+            let progress = self.progress();
             if self.high_watermark() >= offset {
                 return Ok(());
             }
@@ -247,7 +256,7 @@ impl Replica {
             || TierError::Unavailable("a follower in the ISR does not answer; see tierlog cluster status".into());
         let waiting = async {
             loop {
-                let progress = self.watermark.progress.notified();
+                let progress = self.progress();
                 self.log.check_usable()?;
                 if is_reached() == Some(true) {
                     return Ok(());

@@ -81,6 +81,9 @@ pub(super) static SETTINGS: &[Setting] = &[
     )
     .default("2000")
     .min(10),
+    effective("bucket.sync.interval.ms", Long, "Time between restore points, while anything is written.")
+        .default("1000")
+        .between(10, i32::MAX as i64),
     effective("bucket.upload.concurrency", Int, "Uploads that run at once.").default("4").between(1, 1024),
     effective("shutdown.flush.timeout.ms", Long, "Time that a clean stop spends on uploading; 0 skips it.")
         .default("20000")
@@ -88,7 +91,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     effective(
         "remote.log.manager.task.interval.ms",
         Long,
-        "Longest pause between retries of bucket work; below 1 s, also the pace of housekeeping.",
+        "Longest wait for a retry of bucket work, or an upload's point; below 1 s, also the pace of housekeeping.",
     )
     .default("30000")
     .min(1),

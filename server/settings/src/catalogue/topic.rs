@@ -51,9 +51,9 @@ pub(super) static SETTINGS: &[Setting] = &[
         .default("4096")
         .min(0)
         .synonyms(&[("log.index.interval.bytes", 1)]),
-    effective("flush.policy", Text, "When a write waits for the disk: with acks=all (auto), always or never.")
+    effective("flush.policy", Text, "When a write waits for the disk: with acks=all (auto), always or never; or for the bucket too.")
         .default("auto")
-        .one_of(&["auto", "always", "never"])
+        .one_of(&["auto", "always", "never", "bucket"])
         .synonyms(&[("log.flush.policy", 1)]),
     effective("flush.messages", Long, "Also sync after this many records, under any policy.")
         .default(NO_LIMIT)

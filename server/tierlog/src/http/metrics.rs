@@ -182,6 +182,13 @@ fn storage(page: &mut Page, broker: &Broker) {
         "Time since the oldest record that is not yet in the bucket arrived; 0 if there is none.",
         Gauge(status.oldest_pending.map(|oldest| oldest.age_ms as f64 / 1000.0).or(is_complete.then_some(0.0))),
     );
+    if status.replica_staleness_ms.is_none() {
+        page.one(
+            "restore_point_age_seconds",
+            "Time since a restore would have had all that this node has committed; 0 if it would now.",
+            Gauge(status.restore_point_age_ms.map(|ms| ms as f64 / 1000.0)),
+        );
+    }
     if let Some(ms) = status.replica_staleness_ms {
         page.seconds("replica_staleness_seconds", "Time since all that is served was known to be current.", ms);
     }

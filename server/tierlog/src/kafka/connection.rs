@@ -100,6 +100,7 @@ impl<'a> Connection<'a> {
             listener: arrival.listener,
             identity: Identity { principal, host: arrival.peer },
             max_fetch_bytes: usize::MAX,
+            is_abandoned: false,
         };
         let (mut link, mut session) = (Link::new(server, stream), None);
         if listener.protocol.is_sasl() {
@@ -257,6 +258,7 @@ impl<'a> Connection<'a> {
         match account.as_ref().map_or(Some(usize::MAX), |account| account.allowance()) {
             Some(allowance) => {
                 self.context.max_fetch_bytes = allowance;
+                self.context.is_abandoned = header.api_key == ApiKey::OffsetCommit && stream.is_closed_by_peer();
                 let cut_short = should_end_wait(stream.socket(), &server.request_memory, size);
                 api::answer(&self.context, &header, body, cut_short, output).await?;
             }

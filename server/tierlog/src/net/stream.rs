@@ -1,10 +1,13 @@
 use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use futures::FutureExt;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::task::unconstrained;
 use tokio_rustls::server::TlsStream;
 
 /// A client's connection, with or without TLS.
@@ -28,6 +31,14 @@ impl Stream {
             Self::Plain(socket) => socket,
             Self::Tls(tls) => tls.get_ref().0,
         }
+    }
+
+    /// Whether the client has closed its side, as far as that has arrived.
+    pub fn is_closed_by_peer(&self) -> bool {
+        let ready = unconstrained(self.socket().ready(Interest::READABLE)).now_or_never();
+        // The readiness sees past unread bytes, but may be from before a pause of this process.
+        ready.is_some_and(|ready| ready.is_ok_and(|ready| ready.is_read_closed()))
+            || SockRef::from(self.socket()).peek(&mut [MaybeUninit::uninit()]).is_ok_and(|len| len == 0)
     }
 
     /// Tells a TLS client that the end is meant, if that takes no waiting.

@@ -8,7 +8,7 @@ use tierlog_hot::testing::MemoryDisk;
 
 use crate::journal::Epoch;
 use crate::testing::{Operation, Rig, threads};
-use crate::{Mismatch, Tier, TierConfig, TierError, TieredLog};
+use crate::{Mismatch, Rebuild, Tier, TierConfig, TierError, TieredLog};
 
 impl Rig {
     /// Another process with an empty disk, whose log is yet to be replaced.
@@ -24,7 +24,7 @@ impl Rig {
     async fn restored(&self) -> Result<Self, TierError> {
         let rig = self.elsewhere();
         let history = rig.tier.take_history(self.log.folder().clone(), rig.epoch).await?;
-        Ok(Self { log: TieredLog::carry_on(rig.tier.clone(), Path::new(Self::DIR), history)?, ..rig })
+        Ok(Self { log: Rebuild::begin(rig.tier.clone(), Path::new(Self::DIR), history, None)?.finish()?, ..rig })
     }
 
     fn follower(&self) -> Self {

@@ -88,12 +88,18 @@ impl Session {
         let (offset, serial) = committed.map_or((0, 0), |(offset, note)| (offset, note.parse().expect("a serial")));
         assert!(serial >= least, "the group {name} is back at commit {serial}, although {least} was acknowledged");
         let model = &mut *self.host.model();
-        let Some(&(sent, transaction)) = model.clients.groups[group].sent.get(serial.wrapping_sub(1)) else {
+        let commit = model.clients.groups[group].sent.get(serial.wrapping_sub(1)).copied();
+        commit.and_then(|it| it.1).inspect(|&transaction| model.decided(self.host.lineage, transaction, true));
+        if is_restored && group == 1 && !is_pending {
+            let later = model.clients.groups[group].sent.iter().skip(serial);
+            model.check_transactions_are_whole(&Vec::from_iter(later.filter_map(|(_, transaction)| *transaction)));
+        }
+        let Some((sent, _)) = commit else {
             assert_eq!(serial, 0, "the group {name} has a commit that nobody sent");
             return Ok(());
         };
-        transaction.into_iter().for_each(|transaction| model.decided(transaction, true));
-        assert!(offset == sent || (offset < sent && self.host.lineage > 0), "{name} has {offset}, not {sent}");
+        let may_be_clamped = model.points.has_been_torn || (self.host.lineage > 0 && model.histories[0].never_syncs);
+        assert!(offset == sent || (offset < sent && may_be_clamped), "{name} has {offset}, not {sent}");
         let end = model.histories[0].end_offset();
         assert!(!is_restored || offset <= end, "the group {name} is restored at {offset}, beyond the end at {end}");
         Ok(())

@@ -81,7 +81,8 @@ impl Session {
         let model = &mut *self.host.model();
         for (place, (offsets, undeletes)) in offsets.into_iter().enumerate() {
             let (history, (topic, index)) = (&mut model.histories[place], PLACES[place]);
-            let (name, end) = (&history.name, model.bucket.offsets(topic, index).end);
+            let (name, end) = (&history.name, model.points.end(topic, index));
+            let end = end.max(model.bucket.offsets(topic, index).end);
             assert!(
                 end >= offsets.end,
                 "rule 7: a flush leaves {name} at {end}, although it had reached {}",
@@ -97,6 +98,7 @@ impl Session {
     async fn register_schema(self) -> Result<(), ApiError> {
         let id = self.server.register_schema(format!("s{:016x}", fastrand::u64(..))).await?;
         assert!(self.host.model().schema_ids.insert(id), "the schema id {id} is issued twice");
+        self.host.model().points.acknowledge_schema();
         self.host.world.log.count("registered schemas", 1);
         Ok(())
     }

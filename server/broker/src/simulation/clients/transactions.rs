@@ -114,7 +114,7 @@ impl Session {
         let next = self.server.end_transaction(IDS[number], by, commit, number == 1).await;
         self.heard("ended", next.as_ref().map(|_| transaction as i64));
         if next.is_ok() {
-            self.host.model().decided(transaction, commit);
+            self.host.model().decided(self.host.lineage, transaction, commit);
             offsets.into_iter().filter(|_| commit).for_each(|serial| self.acknowledge(1, serial));
         }
         next

@@ -117,7 +117,9 @@ impl Model {
                 let topic = topic_and_id.rsplit_once('-').expect("a topic's id").0;
                 let (folder, index) = (format!("topics/{topic_and_id}/{index}"), index.parse().expect("a partition"));
                 let added = self.bucket.commit(lineage, &folder, (topic, index), &bytes);
-                if let Some((place, added)) = place_of(topic, index).zip(added.filter(|added| !added.is_empty())) {
+                let added = added.filter(|added| !added.is_empty());
+                added.iter().for_each(|added| self.points.check_manifest(topic, index, added.end));
+                if let Some((place, added)) = place_of(topic, index).zip(added) {
                     self.check_upload(place, added);
                 }
                 place_of(topic, index)
@@ -130,6 +132,9 @@ impl Model {
                     _ => {}
                 }
             }
+            (["meta", _], Change::Put(bytes)) => self.points.note_metadata(&bytes),
+            (["points", _], Change::Put(bytes)) => self.commit_point(lineage, &bytes),
+            (["tails", _], change) => self.points.note_tail(key, matches!(change, Change::Put(_))),
             (_, Change::Delete) => self.bucket.check_deletion(key),
             _ => {}
         }

@@ -1,12 +1,13 @@
 //! What must be true, worked out from what crosses the service's edges and from nothing inside it.
 //!
 //! `history` has each partition's records and what was promised of them, `replicas` keeps that up with what leaders
-//! write and compares the other replicas with it, `reads` and `deletion` judge answers by it, and `bucket` follows the
-//! objects.
+//! write and compares the other replicas with it, `reads` and `deletion` judge answers by it, `bucket` follows the
+//! objects, and `points` the restore points.
 
 mod bucket;
 mod deletion;
 mod history;
+mod points;
 mod reads;
 mod replicas;
 
@@ -50,6 +51,7 @@ pub struct Transaction {
 pub struct Model {
     pub histories: [History; PLACES.len()],
     pub bucket: bucket::BucketModel,
+    pub points: points::PointModel,
     pub sent: Vec<Sent>,
     pub transactions: Vec<Transaction>,
     pub producer_ids: BTreeSet<i64>,
@@ -61,6 +63,8 @@ pub struct Model {
     pub is_replicated: bool,
     /// The latest in which each partition, internal ones too, was written to.
     written_terms: BTreeMap<(String, i32), Term>,
+    /// The same for each lineage.
+    written_epochs: BTreeMap<(String, i32, u32), i32>,
     tickets: u64,
     log: Arc<Log>,
 }
@@ -70,6 +74,7 @@ impl Model {
         Self {
             histories: PLACES.map(|(topic, index)| History::new(format!("{topic}-{index}"))),
             bucket: bucket::BucketModel::new(log.clone()),
+            points: points::PointModel::default(),
             sent: Vec::new(),
             transactions: Vec::new(),
             producer_ids: BTreeSet::new(),
@@ -79,14 +84,18 @@ impl Model {
             lineage: 0,
             is_replicated,
             written_terms: BTreeMap::new(),
+            written_epochs: BTreeMap::new(),
             tickets: 0,
             log,
         }
     }
 
-    pub fn decided(&mut self, number: usize, commit: bool) {
+    pub fn decided(&mut self, lineage: u32, number: usize, commit: bool) {
         let transaction = &mut self.transactions[number];
         assert!(!commit || transaction.has_asked_to_commit, "transaction {number} was committed unasked");
+        if lineage < self.lineage {
+            return;
+        }
         match transaction.is_committed.replace(commit) {
             Some(earlier) => assert_eq!(earlier, commit, "transaction {number} is both committed and aborted"),
             None => self.log.count(if commit { "transactions committed" } else { "transactions aborted" }, 1),

@@ -24,7 +24,10 @@ impl Model {
         self.log.note(("a new leader", &history.name, node, term, end_offset));
         match history.term.replace(term) {
             earlier if earlier.map_or(0, |(lineage, _)| lineage) < term.0 => {
+                // Without syncs, the last point may have records that a later leader lacked.
+                let point_end = if history.never_syncs { 0 } else { self.points.end(topic, index) };
                 history.take_over(self.bucket.offsets(topic, index));
+                history.promise(point_end);
             }
             Some(_) => self.log.count("changes of leader", (node != history.leader).into()),
             None => {}
@@ -56,6 +59,12 @@ impl Model {
     ) {
         for batch in batch::batches(bytes).map(|batch| batch.expect("a whole batch")) {
             let (term, offset) = ((lineage, batch.header.leader_epoch), batch.header.base_offset);
+            if self.is_restored((topic, index), term) {
+                continue;
+            }
+            let highest = self.written_epochs.entry((topic.into(), index, lineage)).or_default();
+            *highest = term.1.max(*highest);
+            self.note_causes((topic, index), term, &batch);
             let latest = self.written_terms.entry((topic.into(), index)).or_insert(term);
             *latest = term.max(*latest);
             let Some(place) = place_of(topic, index).filter(|&place| !self.histories[place].is_stale(term)) else {
@@ -70,6 +79,12 @@ impl Model {
                 self.push(place, &batch);
             }
         }
+    }
+
+    /// Whether a batch of that term comes from the bucket of disks that were lost, and so is no sign of a leader.
+    fn is_restored(&self, (topic, index): (&str, i32), (lineage, epoch): Term) -> bool {
+        let lost = (0..lineage).filter_map(|lineage| self.written_epochs.get(&(topic.into(), index, lineage)));
+        lost.max() >= Some(&epoch)
     }
 
     /// Whether a later leader has written to the partition, which may be an internal one.
@@ -103,7 +118,8 @@ impl Model {
         let records = records_in(batch.bytes());
         if let Some(marker) = Marker::read(batch).expect("a sound marker") {
             for serial in self.histories[place].push_marker(batch, records, marker.commit) {
-                self.decided(self.sent[serial].transaction.expect("a transaction"), marker.commit);
+                let lineage = self.histories[place].term.map_or(0, |(lineage, _)| lineage);
+                self.decided(lineage, self.sent[serial].transaction.expect("a transaction"), marker.commit);
             }
             return;
         }

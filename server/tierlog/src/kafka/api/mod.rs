@@ -63,6 +63,8 @@ pub struct Context {
     pub identity: Identity,
     /// What the client's quota allows the present fetch.
     pub max_fetch_bytes: usize,
+    /// Whether the client of the present OffsetCommit has hung up.
+    pub is_abandoned: bool,
 }
 
 /// Answers any request but Produce. An error closes the connection. `hung_up` cuts a long poll short.

@@ -178,9 +178,12 @@ impl PendingProduce {
     /// Waits until every batch may be acknowledged, or has failed. It may be cancelled and called again.
     pub async fn settle(&mut self) {
         while let Some((topic, position, produced)) = self.unsettled.last() {
-            let late =
-                |_| ApiError::new(ResponseError::RequestTimedOut, "the followers have not copied the records yet");
-            let outcome = match produced.awaits_followers() {
+            let cause = match produced.awaits_point() {
+                true => "the records have not reached the bucket yet",
+                false => "the followers have not copied the records yet",
+            };
+            let late = |_| ApiError::new(ResponseError::RequestTimedOut, cause);
+            let outcome = match produced.awaits_followers() || produced.awaits_point() {
                 true => timeout_at(self.deadline, produced.durable()).await.map_err(late).flatten(),
                 false => produced.durable().await,
             };

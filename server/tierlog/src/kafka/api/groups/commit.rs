@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use futures::FutureExt;
 use tierlog_coordinator::group::{Commit, Committed, Committer};
 use tierlog_node::ApiError;
 use tierlog_wire::ResponseError;
@@ -84,12 +83,7 @@ fn spread(outcome: Result<Outcomes, ApiError>, found: Outcomes) -> Outcomes {
     outcome.unwrap_or_else(|error| found.into_iter().map(|found| found.and(Err(error.code))).collect())
 }
 
-pub async fn offset_commit(
-    context: &Context,
-    request: OffsetCommitRequest,
-    version: i16,
-    hung_up: impl Future<Output = ()>,
-) -> OffsetCommitResponse {
+pub async fn offset_commit(context: &Context, request: OffsetCommitRequest, version: i16) -> OffsetCommitResponse {
     let (instance_id, generation) = (request.group_instance_id.as_deref(), request.generation_id_or_member_epoch);
     let mut commit = Commit {
         group: &request.group_id,
@@ -97,7 +91,7 @@ pub async fn offset_commit(
         knows_epochs: version >= 9,
         transaction: None,
         retention_ms: Some(request.retention_time_ms).filter(|ms| *ms != -1),
-        is_abandoned: tokio::task::unconstrained(hung_up).now_or_never().is_some(),
+        is_abandoned: context.is_abandoned,
         offsets: offsets!(context, request),
     };
     let admitted = context.require(Operation::Read, Resource::Group(commit.group));

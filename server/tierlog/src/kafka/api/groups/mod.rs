@@ -52,7 +52,7 @@ pub async fn answer(
         ApiKey::ConsumerGroupHeartbeat => {
             by!(members::consumer_group_heartbeat, Client { id, host: &host(), version, sight })
         }
-        ApiKey::OffsetCommit => by!(commit::offset_commit, version, hung_up),
+        ApiKey::OffsetCommit => by!(commit::offset_commit),
         ApiKey::TxnOffsetCommit => by!(commit::txn_offset_commit),
         ApiKey::OffsetDelete => by!(commit::offset_delete),
         ApiKey::OffsetFetch => by!(fetch::offset_fetch),
