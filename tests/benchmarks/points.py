@@ -11,7 +11,7 @@ from .cost import DOLLARS
 from .load import delay_proxy
 from .plan import Plan
 from .results import TIERLOG, Results
-from .usage import CpuMeter, bucket_requests
+from .usage import bucket_requests
 
 PARTITIONS, TRICKLE_SECONDS, SEGMENT_SECONDS = 1000, 30, 300
 # Three PUTs and a listing.
@@ -44,7 +44,7 @@ def trickle(plan: Plan, results: Results, server: Tierlog) -> None:
     """Each partition gets a record every second."""
     topic = create_topic(server, "trickle", PARTITIONS)
     producer, seconds = Producer({"bootstrap.servers": server.address}), plan.sized(TRICKLE_SECONDS)
-    before, meter, began, age = bucket_requests(server), CpuMeter(server.pid), time.monotonic(), 0
+    before, began, age = bucket_requests(server), time.monotonic(), 0
     for number in range(seconds * PARTITIONS):
         producer.produce(topic.name, b"%0100d" % number, partition=number % PARTITIONS)
         if number % 50 == 0:
@@ -58,10 +58,9 @@ def trickle(plan: Plan, results: Results, server: Tierlog) -> None:
         "PUTs a second": rates["put"],
         "US$ a month, with segments": dollars,
         "the point's greatest age, ms": age,
-        "share of a core": meter.seconds() / seconds,
     }
     results.add(TIERLOG, {TRICKLE + name: value for name, value in figures.items()})
-    for name, limit in zip(figures, (1, 40, 2000), strict=False):
+    for name, limit in zip(figures, (1, 40, 2000), strict=True):
         results.within(TRICKLE + name, limit)
 
 
@@ -91,6 +90,7 @@ def restore(plan: Plan, results: Results, server: Tierlog) -> None:
             number += 1
         producer.flush(60)
         time.sleep(0.02)
+    del producer
     server.wait_restorable()
     server.lose_disk()
     server.args, began = ["--restore"], time.monotonic()
@@ -127,4 +127,4 @@ def wait_for_bucket(plan: Plan, results: Results, server: Tierlog) -> None:
             )
             server.wait_restorable()
             results.add(TIERLOG, {row: written.bytes / 1e6 / (time.monotonic() - began)})
-    results.at_least(rows[waiting], 0.7, of=rows[usual])
+    results.at_least(rows[waiting], 0.7, "the default", of=rows[usual])

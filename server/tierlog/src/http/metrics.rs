@@ -169,7 +169,7 @@ fn storage(page: &mut Page, broker: &Broker) {
 
     page.one(
         "pending_upload_bytes",
-        "Bytes of tiered topics that are not yet in the bucket.",
+        "Bytes of tiered topics that are in no uploaded segment.",
         Gauge(status.pending_upload_bytes),
     );
     page.one(
@@ -179,7 +179,7 @@ fn storage(page: &mut Page, broker: &Broker) {
     );
     page.one(
         "oldest_unuploaded_record_age_seconds",
-        "Time since the oldest record that is not yet in the bucket arrived; 0 if there is none.",
+        "Time since the oldest record that is in no uploaded segment arrived; 0 if there is none.",
         Gauge(status.oldest_pending.map(|oldest| oldest.age_ms as f64 / 1000.0).or(is_complete.then_some(0.0))),
     );
     if status.replica_staleness_ms.is_none() {
