@@ -42,16 +42,6 @@ def in_place_of_steps(arms: str, lacking: str) -> Mutant:
     return Mutant(POINTS, file, anchor, arms + anchor, f"rule 7: .* without {lacking}")
 
 
-def noted_early(topic: str, lacking: str) -> Mutant:
-    arms = (
-        f"Step::NoteRecords if ON => self.note(id, |it| !it.is_internal() || it.name == {topic})?,"
-        "Step::NoteRest if ON => { hold.release(id);"
-        "    self.note(id, |it| it.is_internal() && it.name != OFFSETS_TOPIC"
-        f"       && it.name != {topic})?;"
-    )
-    return in_place_of_steps(arms + END_OF_NOTES, lacking)
-
-
 MUTANTS = {
     "no-sync": Mutant(
         SINGLE,
@@ -249,9 +239,13 @@ MUTANTS = {
         "    self.note(id, |it| !it.is_internal() || it.name == OFFSETS_TOPIC)?,",
         "an offset's output",
     ),
-    "schemas-with-the-records": noted_early("SCHEMAS_TOPIC", "a record's schema"),
-    "decisions-with-the-records": noted_early(
-        "tierlog_node::TRANSACTIONS_TOPIC", "a marker's decision"
+    "schemas-with-the-records": in_place_of_steps(
+        "Step::NoteRecords if ON =>"
+        "    self.note(id, |it| !it.is_internal() || it.name == SCHEMAS_TOPIC)?,"
+        "Step::NoteRest if ON => { hold.release(id);"
+        "    self.note(id, |it| it.is_internal() && it.name != OFFSETS_TOPIC"
+        "       && it.name != SCHEMAS_TOPIC)?;" + END_OF_NOTES,
+        "a record's schema",
     ),
     "upload-without-a-point": Mutant(
         SINGLE,

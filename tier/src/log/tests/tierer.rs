@@ -61,6 +61,8 @@ async fn a_write_that_lands_after_the_first_sweep_is_found_by_the_second() {
     rig.log.collect(true).await.unwrap();
     rig.store.land_late();
     assert!(rig.store.keys().iter().any(|key| key.ends_with(".log")));
+    // Until the manifest has passed it, a restore point may list it.
+    rig.upload().await.unwrap();
     rig.collect_all().await.unwrap();
     rig.assert_bucket_is_tidy().await;
 }
