@@ -43,7 +43,7 @@ const POLL_TIMEOUT: Duration = Duration::from_secs(2);
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How soon the first write after a pause is noticed.
 const TICK: Duration = Duration::from_millis(200);
-/// Whoever waits for a point gives up after this long without one under way. It outlasts an election.
+/// Whoever waits for a point gives up after this long, unless an attempt is under way. It outlasts an election.
 const COVER_TIMEOUT: Duration = Duration::from_secs(15);
 const STOP_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -183,6 +183,10 @@ impl RestorePoints {
                 return Ok(());
             } else if active_at.elapsed() >= COVER_TIMEOUT {
                 return Err(TierError::Unavailable(reason));
+            } else if !is_stopping && replica.is_fenced() {
+                return Err(TierError::Unavailable(
+                    "this node is cut off, so it takes part in no restore point".into(),
+                ));
             }
             if haste == Haste::Now || began.elapsed() >= routine_wait {
                 demand.get_or_insert_with(|| self.replicas.demand_point());
@@ -193,6 +197,10 @@ impl RestorePoints {
             {
                 Ok(Outcome::Failed(error)) if !is_done() => return Err(TierError::Unavailable(error)),
                 Ok(Outcome::Pending) => active_at = Instant::now(),
+                // Attempts may each take long, and yet all be void.
+                Ok(Outcome::Void(cause)) if began.elapsed() >= COVER_TIMEOUT => {
+                    return Err(TierError::Unavailable(cause));
+                }
                 Ok(Outcome::Void(cause)) => reason = cause,
                 Ok(Outcome::Taken) if !is_done() => {
                     if let Some(trouble) = self.participant.pending.lock().trouble(replica.id) {

@@ -212,7 +212,7 @@ impl Taker {
             self.ownership.publish().await?;
             if journal.sweep().await? {
                 // It lets go of the tails that uploads have covered since the last write.
-                self.requests.wanted.update(|wanted| *wanted = wanted.or(Some(false)));
+                self.requests.wanted.set(Some(true));
                 self.sweep_at = Some(Instant::now() + self.sweep_pause());
                 return Ok(());
             }

@@ -52,6 +52,12 @@ impl BucketModel {
         self.heads.get(&(topic.into(), index)).map_or(0..0, |head| head.offsets.clone())
     }
 
+    /// Where it ended before the restore that began `lineage`.
+    pub fn end_before(&self, lineage: u32, topic: &str, index: i32) -> i64 {
+        let head = self.heads.get(&(topic.into(), index));
+        head.and_then(|head| head.ends.range(..lineage).next_back()).map_or(0, |(_, end)| *end)
+    }
+
     pub fn check_eviction(&self, lineage: u32, topic: &str, index: i32, end_offset: i64) {
         let head = self.heads.get(&(topic.into(), index));
         let committed = head.and_then(|head| head.ends.get(&lineage)).copied().unwrap_or(0);

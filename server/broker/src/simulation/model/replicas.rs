@@ -26,7 +26,9 @@ impl Model {
             earlier if earlier.map_or(0, |(lineage, _)| lineage) < term.0 => {
                 // Without syncs, the last point may have records that a later leader lacked.
                 let point_end = if history.never_syncs { 0 } else { self.points.end(topic, index) };
-                history.take_over(self.bucket.offsets(topic, index));
+                let uploaded = self.bucket.offsets(topic, index);
+                let end = if history.never_syncs { self.bucket.end_before(term.0, topic, index) } else { uploaded.end };
+                history.take_over(uploaded.start..end);
                 history.promise(point_end);
             }
             Some(_) => self.log.count("changes of leader", (node != history.leader).into()),
