@@ -1,5 +1,6 @@
 """What restore points cost: requests, bytes, the time of a restore, and waiting for the bucket."""
 
+import math
 import time
 
 from confluent_kafka import Producer
@@ -106,7 +107,9 @@ def wait_for_bucket(plan: Plan, results: Results, server: Tierlog) -> None:
     waiting.produce(8)
     for _ in range(plan.sized(ACKNOWLEDGEMENTS)):
         producer.produce(
-            waiting.name, b"x" * 100, on_delivery=lambda _, it: waits.append(it.latency())
+            waiting.name,
+            b"x" * 100,
+            on_delivery=lambda _, it: waits.append(it.latency() or math.inf),
         )
         producer.poll(0)
         time.sleep(0.02)
