@@ -5,6 +5,8 @@ from collections import Counter
 
 import pytest
 
+from harness.wait import wait_until
+
 from .test_cli import Cli
 
 
@@ -16,6 +18,8 @@ def bench(broker, *arguments):
 def test_produce_and_consume_count_what_the_log_holds(broker, raw, options):
     topic = raw.create_topic(partitions=3)
     written = bench(broker, "produce", topic, "--records=1001", "--batch-bytes=9000", options)
+    if options == "--acks=1":  # Acknowledged before the sync, but readable only after it.
+        wait_until(lambda: sum(raw.offset(topic, -1, p) for p in range(3)) >= 1001, "the sync")
     values = [event.value for index in range(3) for event in raw.read(topic, partition=index)]
     assert len(values) == written["records"] == 1001
     assert all(len(value) == 1024 and json.loads(value)["items"] for value in values)
